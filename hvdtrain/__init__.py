@@ -1,0 +1,1 @@
+"""A Horovod launcher and trainer for large ImageNet jobs."""

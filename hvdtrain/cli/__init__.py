@@ -1,0 +1,65 @@
+"""The command line. A command is a module here with `add_arguments(parser)` and `run(args) -> exit code`."""
+
+import importlib
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence
+
+from hvdtrain.cli.parser import Parser
+from hvdtrain.cluster.environment import launched_rank
+from hvdtrain.errors import ERROR_PREFIX, EXIT_DONE, HvdtrainError, InputError, did_you_mean
+from hvdtrain.terminal import say
+from hvdtrain.version import VERSION
+
+COMMANDS = {
+    "train": "Train or resume a run (the default command)",
+    "plan": "Show a table's phases, steps and rates",
+    "prepare": "Turn a data set into training shards",
+    "inspect": "Describe, verify or preview a data set",
+    "launch": "Start and supervise the ranks",
+    "status": "Say whether a run is running, stalled, stopped, failed or done",
+    "eval": "Score checkpoints or a pretrained model",
+    "predict": "Classify image files",
+    "export": "Write a SavedModel and a .keras file",
+    "report": "Write an HTML page about runs",
+    "setup": "Build Horovod for this environment",
+    "doctor": "Prove the install with a real allreduce",
+    "demo": "Train on a small real data set",
+    "bench": "Measure input, compute and allreduce for a table",
+}
+
+_PEER_ERROR_DELAY_SECONDS = 5
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except HvdtrainError as error:
+        if launched_rank() > 0:
+            # Rank 0 most likely has the same error. It prints it once, and the launcher ends this wait.
+            time.sleep(_PEER_ERROR_DELAY_SECONDS)
+        say(f"{ERROR_PREFIX}{error}")
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the flush at exit would fail again
+        return 128 + signal.SIGPIPE
+
+
+def _dispatch(words: list[str]) -> int:
+    if words[:1] == ["--version"]:
+        print(f"hvdtrain {VERSION}")
+        return EXIT_DONE
+    if words[:1] in (["-h"], ["--help"]):
+        print("usage: hvdtrain [COMMAND] [FLAGS]\n")
+        print("\n".join(f"  {name:<9}{summary}" for name, summary in COMMANDS.items()) + "\n")
+    name = words.pop(0) if words and not words[0].startswith("-") else "train"
+    if name not in COMMANDS:
+        raise InputError(f"unknown command {name!r}.{did_you_mean(name, COMMANDS)} See `hvdtrain --help`.")
+    command = importlib.import_module(f"hvdtrain.cli.{name}")
+    parser = Parser(f"hvdtrain {name}", command.__doc__)
+    command.add_arguments(parser)
+    return int(command.run(parser.parse(words)))

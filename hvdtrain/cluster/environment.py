@@ -1,0 +1,39 @@
+"""What the launcher or scheduler says about this process, read without starting MPI."""
+
+import os
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Placement:
+    launcher: str
+    size_variable: str
+    rank: int
+    size: int
+
+
+# Innermost first: mpirun inside a Slurm allocation inherits Slurm's variables.
+_LAUNCHERS = [
+    ("gloo", "HOROVOD_RANK", "HOROVOD_SIZE"),
+    ("openmpi", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("pmi", "PMI_RANK", "PMI_SIZE"),
+    ("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("torchrun", "RANK", "WORLD_SIZE"),
+]
+
+
+def placement() -> Placement | None:
+    """None for a plain process."""
+    for launcher, rank_variable, size_variable in _LAUNCHERS:
+        rank, size = os.environ.get(rank_variable, ""), os.environ.get(size_variable, "")
+        if rank.isdecimal() and size.isdecimal():
+            return Placement(launcher, size_variable, int(rank), int(size))
+    return None
+
+
+def launched_rank() -> int:
+    return place.rank if (place := placement()) else 0
+
+
+def launched_size() -> int:
+    return place.size if (place := placement()) else 1

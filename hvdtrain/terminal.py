@@ -1,0 +1,64 @@
+"""Messages and progress for people. All go to standard error, which leaves standard output to results."""
+
+import sys
+import time
+from types import TracebackType
+
+_PLAIN_LINE_SECONDS = 15
+
+
+def say(message: str) -> None:
+    # One write a message, so that the lines of several ranks do not interleave.
+    sys.stderr.write(message + "\n")
+    sys.stderr.flush()
+
+
+def warn(message: str) -> None:
+    say(f"hvdtrain: warning: {message}")
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+class Progress:
+    """A bar on a terminal; elsewhere a plain line now and then, or nothing with `plain_lines=False`."""
+
+    def __init__(self, title: str, total: int | None, completed: int = 0, plain_lines: bool = True) -> None:
+        from rich import progress
+        from rich.console import Console
+
+        self._title, self._total, self._completed = title, total, completed
+        self._plain_lines = plain_lines and not sys.stderr.isatty()
+        self._last_line = time.monotonic()
+        self._bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(bar_width=20),
+            progress.MofNCompleteColumn(),
+            progress.TextColumn("{task.fields[detail]}", markup=False),
+            progress.TimeRemainingColumn(),
+            console=Console(stderr=True, soft_wrap=True),
+            refresh_per_second=2,
+            redirect_stdout=sys.stdout.isatty(),
+            disable=not sys.stderr.isatty(),
+        )
+        self._task = self._bar.add_task(title, total=total, completed=completed, detail="")
+
+    def advance(self, count: int = 1, detail: str = "") -> None:
+        self._completed += count
+        self._bar.update(self._task, completed=self._completed, detail=detail)
+        if self._plain_lines and time.monotonic() - self._last_line > _PLAIN_LINE_SECONDS:
+            self._last_line = time.monotonic()
+            of_total = f" of {self._total:,}" if self._total else ""
+            say(f"{self._title}: {self._completed:,}{of_total} {detail}".rstrip())
+
+    def __enter__(self) -> "Progress":
+        self._bar.start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
