@@ -1,0 +1,202 @@
+"""Files on disk and inside archives, as small values that any process can read when it needs them."""
+
+import bz2
+import functools
+import gzip
+import io
+import lzma
+import tarfile
+import zipfile
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from hvdtrain.errors import InputError
+from hvdtrain.text_files import decode_text
+
+MAX_FILE_BYTES = 512 << 20
+
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b\x08": gzip.open, b"BZh": bz2.open, b"\xfd7z": lzma.open}
+_READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
+
+
+class File(ABC):
+    """`str(file)` says where it is, for messages."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def open(self) -> IO[bytes]:
+        """A seekable stream. Going backwards is slow in compressed files."""
+
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @property
+    def position(self) -> tuple[str, int]:
+        """Sorts files into the order in which they are quickest to read."""
+        return str(self), 0
+
+    def start(self, count: int) -> bytes:
+        with reading(self), self.open() as stream:
+            return stream.read(count)
+
+    def read(self) -> bytes:
+        if self.size > MAX_FILE_BYTES:
+            raise InputError(f"{self}: is larger than the limit of {MAX_FILE_BYTES:,} bytes. Is it the right file?")
+        return self.start(self.size)
+
+    def text(self) -> str:
+        return decode_text(self.read())
+
+
+@dataclass(frozen=True, slots=True)
+class DiskFile(File):
+    path: str
+
+    def __str__(self) -> str:
+        return self.path
+
+    def open(self) -> IO[bytes]:
+        return Path(self.path).open("rb")
+
+    @property
+    def size(self) -> int:
+        with reading(self):
+            return Path(self.path).stat().st_size
+
+
+@dataclass(frozen=True, slots=True)
+class Slice(File):
+    """A run of bytes in another file: a tar member, a record's image, a row of pixels."""
+
+    parent: File
+    name: str
+    offset: int
+    length: int
+
+    def __str__(self) -> str:
+        return f"{self.parent}:{self.name}"
+
+    def open(self) -> IO[bytes]:
+        return io.BufferedReader(_Window(self))
+
+    @property
+    def size(self) -> int:
+        return self.length
+
+    @property
+    def position(self) -> tuple[str, int]:
+        path, offset = self.parent.position
+        return path, offset + self.offset
+
+    def start(self, count: int) -> bytes:
+        with reading(self):
+            return self.read_at(0, count)
+
+    def read_at(self, offset: int, count: int) -> bytes:
+        count = max(0, min(count, self.length - offset))
+        stream = _kept_stream(self.parent)
+        stream.seek(self.offset + offset)
+        if len(content := stream.read(count)) < count:
+            raise EOFError("the file is cut short")
+        return content
+
+
+@dataclass(frozen=True, slots=True)
+class ZipMember(File):
+    parent: File
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.parent}:{self.name}"
+
+    def open(self) -> IO[bytes]:
+        try:
+            return kept_zip(self.parent).open(self.name)
+        except RuntimeError as error:  # encrypted, or an unknown compression
+            raise InputError(f"{self}: cannot be read: {error}. Unpack the archive with unzip.") from error
+
+    @property
+    def size(self) -> int:
+        return kept_zip(self.parent).getinfo(self.name).file_size
+
+
+@dataclass(frozen=True, slots=True)
+class _Decompressed(File):
+    parent: File
+    signature: bytes
+
+    def __str__(self) -> str:
+        return str(self.parent)
+
+    def open(self) -> IO[bytes]:
+        return _DECOMPRESSORS[self.signature](self.parent.open())
+
+    @property
+    def size(self) -> int:
+        with reading(self), self.open() as stream:
+            return stream.seek(0, io.SEEK_END)
+
+    @property
+    def position(self) -> tuple[str, int]:
+        path, offset = self.parent.position
+        return f"{path}\0{offset:020}", 0
+
+
+def decompressed(file: File) -> File:
+    """The file's contents, whether it is plain or gzip, bzip2 or xz."""
+    signature = file.start(3)
+    return _Decompressed(file, signature) if signature in _DECOMPRESSORS else file
+
+
+@contextmanager
+def reading(file: object) -> Iterator[None]:
+    try:
+        yield
+    except _READ_ERRORS as error:
+        cause = getattr(error, "strerror", None)
+        fix = "Check its path and permissions" if cause else "Download or copy it again"
+        raise InputError(f"{file}: cannot be read: {cause or error}. {fix}.") from error
+
+
+@functools.lru_cache(maxsize=4)
+def kept_zip(file: File) -> zipfile.ZipFile:
+    return zipfile.ZipFile(file.open())
+
+
+@functools.lru_cache(maxsize=8)
+def _kept_stream(file: File) -> IO[bytes]:
+    """Reading the members of a compressed archive in order then decompresses it only once."""
+    return file.open()
+
+
+def forget_open_files() -> None:
+    kept_zip.cache_clear()
+    _kept_stream.cache_clear()
+
+
+class _Window(io.RawIOBase):
+    def __init__(self, part: Slice) -> None:
+        self._part, self._at = part, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._part.length)[whence]
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        content = self._part.read_at(self._at, len(buffer))
+        buffer[: len(content)] = content
+        self._at += len(content)
+        return len(content)

@@ -1,0 +1,80 @@
+"""What the labels stored in other people's records mean: where they start, and which classes they name."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from hvdtrain.errors import InputError
+
+MAX_CLASSES = 1_000_000
+_IMAGENET_CLASSES = 1000
+_IMAGENET_ENDS = {"n01440764": 0, "n15075141": 999}
+
+
+@dataclass(frozen=True)
+class Classes:
+    names: tuple[str, ...]
+    base: int  # the stored label of the first class
+    reason: str  # how the base is known
+
+
+def settle_classes(
+    folder: object,
+    synsets: Mapping[str, Mapping[int, str]],
+    label_base: int | None,
+    stated: Classes | None = None,
+) -> Classes:
+    """`synsets` has, for each split, every stored label with its synset or "". `stated` is what metadata says."""
+    named = _merge(folder, synsets)
+    low, high = min(named), max(named)
+    if label_base is not None:
+        base, reason = label_base, "--label_base says so"
+    else:
+        base, reason = (stated.base, stated.reason) if stated else _infer_base(folder, named)
+    if low < base:
+        raise InputError(f"{folder}: holds the label {low}, so labels cannot start at {base}. Use --label_base 0.")
+    known = stated.names if stated else ()
+    if known and high - base >= len(known):
+        raise InputError(f"{folder}: holds the label {high}, but its metadata lists {len(known)} classes. Correct it.")
+    names = known or tuple(named.get(label) or str(label - base) for label in range(base, high + 1))
+    return Classes(names, base, reason)
+
+
+def numbered_classes(count: int) -> Sequence[str]:
+    return [str(number) for number in range(count)]
+
+
+def _infer_base(folder: object, named: Mapping[int, str]) -> tuple[int, str]:
+    low, high = min(named), max(named)
+    if low == 0:
+        return 0, "the label 0 occurs"
+    for label, synset in named.items():
+        if _IMAGENET_ENDS.get(synset) in (label, label - 1):
+            return label - _IMAGENET_ENDS[synset], f"ImageNet's synset {synset} has the label {label}"
+    if high == _IMAGENET_CLASSES:
+        return 1, f"the labels end at {high}"
+    if len(named) == high and all(named.values()):
+        return 1, f"its {high} synsets have the labels 1 to {high}"
+    # 1 to 999 is ImageNet without its first class as likely as without its last.
+    if len(named) == high and high not in (1, _IMAGENET_CLASSES - 1):
+        return 1, f"every label from 1 to {high} occurs, and 0 does not"
+    raise InputError(
+        f"{folder}: its labels run from {low} to {high}, and nothing says whether the first class is 0 or 1. "
+        "Give --label_base 0 or --label_base 1."
+    )
+
+
+def _merge(folder: object, synsets: Mapping[str, Mapping[int, str]]) -> dict[int, str]:
+    """Splits that were written with different label maps would train without an error and score nothing."""
+    named: dict[int, str] = {}
+    label_of: dict[str, int] = {}
+    for split, labels in synsets.items():
+        for label, synset in labels.items():
+            named[label] = named.get(label) or synset
+            if synset and named[label] != synset:
+                clash = f"the label {label} is {synset} in {split}, but {named[label]} elsewhere"
+            elif synset and label_of.setdefault(synset, label) != label:
+                clash = f"{synset} has the label {label} in {split}, but {label_of[synset]} elsewhere"
+            else:
+                continue
+            raise InputError(f"{folder}: {clash}. Write all shards again with one label map.")
+    return named

@@ -1,0 +1,159 @@
+"""A folder of TFRecord shards, ours or foreign: its splits, its index and its classes."""
+
+import functools
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from hvdtrain.datasets import tfds, tfrecord
+from hvdtrain.datasets.files import DiskFile, reading
+from hvdtrain.datasets.index import (
+    INDEX_NAME,
+    INDEX_VERSION,
+    Index,
+    OnProgress,
+    Shard,
+    index_files,
+    join_scans,
+    load_index,
+    read_examples,
+    save_index,
+    scan_shard,
+)
+from hvdtrain.datasets.labels import Classes, settle_classes
+from hvdtrain.datasets.locks import locked_folder
+from hvdtrain.datasets.paths import require_existing, some_of
+from hvdtrain.datasets.shard_names import SPLIT_SPELLINGS, find_shards, is_tfds, missing_shard, missing_shards
+from hvdtrain.errors import InputError
+from hvdtrain.locations import cache_dir
+from hvdtrain.terminal import say
+
+UNFINISHED_NAME = ".preparing"
+
+
+class ShardFolder:
+    """Listing one is quick. `index()` reads foreign shards through the first time."""
+
+    def __init__(self, path: Path) -> None:
+        require_existing(path)
+        self.path = path
+        names = _names_in(path)
+        self._metadata = {name: DiskFile(str(path / name)) for name in tfds.METADATA_FILES if name in names}
+        self.own_index = load_index(path) if INDEX_NAME in names and _is_our_index(path / INDEX_NAME) else None
+        if self.own_index:
+            self.shards = {name: [s.name for s in split.shards] for name, split in self.own_index.splits.items()}
+        elif (path.absolute().parent / UNFINISHED_NAME).exists():
+            raise InputError(f"{path}: is not fully prepared. Run the same `hvdtrain prepare` again to finish it.")
+        else:
+            self.shards = find_shards(names)
+        self._is_tfds = any(is_tfds(group[0]) for group in self.shards.values())
+
+    @property
+    def layout(self) -> str:
+        return "prepared" if self.own_index else "tfds" if self._is_tfds else "inception"
+
+    def files(self) -> list[str]:
+        """All that a copy of this folder needs."""
+        shards = [name for group in self.shards.values() for name in group]
+        return [*shards, *self._metadata, *(index_files(self.shards) if self.own_index else [])]
+
+    def require_split(self, split: str) -> None:
+        if split in self.shards:
+            return
+        if self.shards:
+            fix = " `hvdtrain prepare --val_fraction 0.05` cuts one from train." if split == "validation" else ""
+            raise InputError(f"{self.path}: has no {split!r} shards, only {some_of(self.shards)}.{fix}")
+        raise InputError(
+            f"{self.path}: has no shards such as {split}-00000-of-01024. It holds {some_of(_names_in(self.path))}. "
+            "Check --data_dir and the table's data_dir, or run `hvdtrain prepare` on the images."
+        )
+
+    def absent_shards(self, split: str) -> list[InputError]:
+        if self.own_index:
+            return [missing_shard(self.path / name) for name in self.shards[split] if not (self.path / name).exists()]
+        return missing_shards(self.path, self.shards[split])
+
+    def index(self, on_progress: OnProgress | None = None) -> Index:
+        """Raises the first fault that shows without reading the images."""
+        for split in self.shards:
+            for error in self.absent_shards(split):
+                raise error
+        index = self.own_index or self._cached_index(on_progress)
+        for indexed in index.splits.values():
+            for shard in indexed.shards:
+                file = self.file(shard.name)
+                if file.size == shard.size:
+                    self.check_count(shard)
+                    continue
+                self.check_count(Shard(shard.name, file.size, sum(1 for _ in read_examples(file))))
+                raise tfrecord.damage(file, 0, "the shard is not the one that was indexed")
+        return index
+
+    def check_count(self, found: Shard) -> None:
+        expected = self._expected_counts.get(found.name, found.records)
+        if found.records != expected:
+            cause = "records are missing" if found.records < expected else "records were added"
+            counts = f"the shard ends here with {found.records:,} of {expected:,}"
+            raise tfrecord.damage(self.path / found.name, found.size, f"{cause} ({counts})")
+
+    def classes(self, index: Index, label_base: int | None) -> Classes:
+        if index.class_names is None:
+            stated = tfds.stated_classes(self._metadata) if self._is_tfds else None
+            synsets = {name: split.synsets for name, split in index.splits.items()}
+            return settle_classes(self.path, synsets, label_base, stated)
+        if label_base == 0:
+            raise InputError(f"{self.path}: was written by `prepare`, with labels from 1. Leave out --label_base.")
+        return Classes(tuple(index.class_names), 1, "its index says so")
+
+    def file(self, name: str) -> DiskFile:
+        return DiskFile(str(self.path / name))
+
+    @functools.cached_property
+    def _expected_counts(self) -> dict[str, int]:
+        if self.own_index:
+            return {shard.name: shard.records for split in self.own_index.splits.values() for shard in split.shards}
+        return tfds.stated_counts(self._metadata, self.files())
+
+    def _cached_index(self, on_progress: OnProgress | None) -> Index:
+        cache = cache_dir() / "indexes" / hashlib.sha256(repr(list(self._identity())).encode()).hexdigest()[:32]
+        if index := _usable_index(cache):
+            return index
+        with locked_folder(cache, "Set HVDTRAIN_CACHE to a folder that can hold the index.", on_progress):
+            if index := _usable_index(cache):
+                return index
+            say(f"Indexing {self.path}, once. This reads every shard.")
+            splits = {
+                split: join_scans([scan_shard(name, self.file(name), on_progress) for name in names])
+                for split, names in self.shards.items()
+            }
+            save_index(cache, Index(splits, None))
+            return load_index(cache)
+
+    def _identity(self) -> Iterator[object]:
+        yield INDEX_VERSION, str(self.path.resolve())
+        for name in self.files():
+            with reading(self.path / name):
+                status = (self.path / name).stat()
+            yield name, status.st_size, status.st_mtime_ns
+
+
+def _usable_index(cache: Path) -> Index | None:
+    try:
+        return load_index(cache)
+    except InputError:
+        return None
+
+
+def _is_our_index(path: Path) -> bool:
+    """Other tools also write an index.json."""
+    return b'"class_names"' in DiskFile(str(path)).start(64) or any(path.parent.glob("index-*.bin"))
+
+
+def _names_in(folder: Path) -> list[str]:
+    """Its entries, and those of its train/ and validation/ folders."""
+    with reading(folder):
+        entries = list(folder.iterdir())
+        for entry in list(entries):
+            if any(entry.name.lower() in words for words in SPLIT_SPELLINGS.values()) and entry.is_dir():
+                entries += entry.iterdir()
+    return [entry.relative_to(folder).as_posix() for entry in entries]

@@ -1,0 +1,66 @@
+"""Which files are the TFRecord shards of which split, and whether any is missing."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
+
+from hvdtrain.datasets.paths import some_of
+from hvdtrain.errors import InputError
+
+TRAIN, VALIDATION = "train", "validation"
+# In order of preference: `test` stands in only where there is no validation split.
+SPLIT_SPELLINGS = {TRAIN: ("train", "training"), VALIDATION: ("validation", "val", "valid", "test")}
+SPLIT_WORDS = "|".join(word for words in SPLIT_SPELLINGS.values() for word in words)
+
+_SHARD = re.compile(
+    rf"(?:(?:{SPLIT_WORDS})/)?(?:[^/.][^/]*[-_])?({SPLIT_WORDS})"
+    r"(?:(?:\.tfrecords?)?[-_]\d+(?:-of-\d+)?(?:\.tfrec(?:ords?)?)?|\.tfrec(?:ords?)?)",
+    re.IGNORECASE,
+)
+_NUMBERED = re.compile(r"(.*?)(\d+)-of-(\d{1,6})(\D.*)?")
+
+Found = TypeVar("Found")
+
+
+def choose_splits(by_word: Mapping[str, Found]) -> dict[str, Found]:
+    """Maps what a source calls its splits, in lower case, to `train` and `validation`."""
+    spelt = {split: [word for word in words if word in by_word] for split, words in SPLIT_SPELLINGS.items()}
+    return {split: by_word[words[0]] for split, words in spelt.items() if words}
+
+
+def group_by_split(names: Iterable[str], pattern: re.Pattern[str]) -> dict[str, list[str]]:
+    """The sorted names that match, by the split that the pattern's first group spells."""
+    by_word = defaultdict(list)
+    for name in names:
+        if match := pattern.fullmatch(name):
+            by_word[match[1].lower()].append(name)
+    return {split: sorted(group) for split, group in choose_splits(by_word).items()}
+
+
+def find_shards(names: Iterable[str]) -> dict[str, list[str]]:
+    return group_by_split(names, _SHARD)
+
+
+def is_tfds(shard_name: str) -> bool:
+    return re.search(r"-\w+\.tfrecord-\d+-of-\d+$", shard_name) is not None
+
+
+def missing_shard(shard: object) -> InputError:
+    return InputError(f"{shard}: the shard is missing. Copy it again, or prepare the set again.")
+
+
+def missing_shards(folder: object, names: Sequence[str]) -> list[InputError]:
+    """Goes by names such as train-00003-of-01024, numbered from 0 or from 1."""
+    matches = [match for name in names if (match := _NUMBERED.fullmatch(name))]
+    series = {f"{match[1]}*-of-{match[3]}" for match in matches}
+    if len(series) > 1:
+        return [InputError(f"{folder}: mixes shards of several sets ({some_of(series)}). Keep one of them.")]
+    if not matches:
+        return []
+    stem, digits, total, _ = matches[0].groups()
+    suffix = "".join(re.findall(r"\.\w+$", matches[0][4] or ""))
+    numbers = {int(match[2]) for match in matches}
+    first = int(0 not in numbers and int(total) in numbers)
+    absent = (number for number in range(first, first + int(total)) if number not in numbers)
+    return [missing_shard(f"{folder}/{stem}{number:0{len(digits)}}-of-{total}{suffix}") for number in absent]
