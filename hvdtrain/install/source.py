@@ -1,0 +1,74 @@
+"""Horovod's released source, and the changes that it needs for TensorFlow 2.22."""
+
+import hashlib
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from hvdtrain.errors import HvdtrainError
+
+VERSION = "0.28.1"
+SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
+
+
+@dataclass(frozen=True)
+class Patch:
+    file: str
+    old: str
+    new: str
+
+
+PATCHES = [
+    # This file holds the opt-in allreduce inside XLA, and uses internals that TensorFlow has removed.
+    Patch(
+        "horovod/tensorflow/CMakeLists.txt",
+        'list(APPEND TF_SOURCES "${PROJECT_SOURCE_DIR}/horovod/tensorflow/xla_mpi_ops.cc")',
+        # A relative path finds NCCL's wheel in whichever environment this build is installed.
+        'set(CMAKE_BUILD_RPATH "$ORIGIN/../../nvidia/nccl/lib")',
+    ),
+    # TensorFlow no longer exports this function; the stream's public handle is the same value.
+    Patch(
+        "horovod/tensorflow/mpi_ops.cc",
+        "namespace stream_executor {\nnamespace gpu {\nGpuStreamHandle AsGpuStreamValue(Stream* stream);\n",
+        '#include "xla/stream_executor/stream.h"\n'
+        "namespace stream_executor {\nnamespace gpu {\n"
+        "static GpuStreamHandle AsGpuStreamValue(Stream* stream) {\n"
+        "  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);\n"
+        "}\n",
+    ),
+    # The same header by its old name, which would now define the class twice.
+    Patch("horovod/tensorflow/mpi_ops.cc", '#include "tensorflow/compiler/xla/stream_executor/stream.h"\n', ""),
+    # Python 3.12 removed distutils, and horovodrun imports this file.
+    Patch(
+        "horovod/runner/js_run.py",
+        "from distutils.spawn import find_executable",
+        "from shutil import which as find_executable",
+    ),
+    # Debug information and the targets for other frameworks take more than half of the time.
+    Patch("setup.py", "else 'RelWithDebInfo'", "else 'Release'"),
+    Patch("setup.py", "['--config', config]", "['--config', config, '--target', 'tensorflow']"),
+    # The build uses none of these, and setuptools would download them by itself.
+    Patch("setup.py", "setup_requires=require_list if is_build_action() else [],", ""),
+]
+
+
+def unpack(archive: Path, folder: Path) -> Path:
+    """Returns the patched source tree, made inside `folder`."""
+    found = hashlib.sha256(archive.read_bytes()).hexdigest()
+    if found != SHA256:
+        raise HvdtrainError(f"{archive}: is not Horovod {VERSION} as released: its SHA-256 is {found}, not {SHA256}.")
+    with tarfile.open(archive) as tar:
+        tar.extraction_filter = getattr(tarfile, "data_filter", None)  # early patch releases of 3.10 and 3.11 lack it
+        tar.extractall(folder)
+    tree = folder / f"horovod-{VERSION}"
+    for patch in PATCHES:
+        apply_patch(patch, tree)
+    return tree
+
+
+def apply_patch(patch: Patch, tree: Path) -> None:
+    path = tree / patch.file
+    text = path.read_text(encoding="utf-8")
+    if text.count(patch.old) != 1:
+        raise HvdtrainError(f"{path}: cannot be patched: expected {patch.old!r} exactly once.")
+    path.write_text(text.replace(patch.old, patch.new), encoding="utf-8")
