@@ -1,0 +1,1 @@
+"""Strategy tables, and the plans that they compile into."""

@@ -1,0 +1,39 @@
+"""What may differ between the table that a run started with and the one that resumes it."""
+
+import math
+
+from hvdtrain.strategy.plan import Plan
+from hvdtrain.strategy.table import Phase, Table
+
+# These say how steps are computed or scored, and so can change for the steps still to come.
+_FREE_KEYS = {"format", "phases", "eval", "precision", "loss_scale", "xla", "compression"}
+_SCHEDULE_KEYS = {"epoch", "lr", "lr_method", "lr_power", "momentum"}
+
+
+def changes_to_the_past(old: Plan, new: Plan, steps_done: int) -> list[str]:
+    """The differences that would have altered one of the first `steps_done` steps."""
+    changes = _differences(old.table, new.table, set(Table.model_fields) - _FREE_KEYS, "")
+    compared = set()
+    for step in range(min(steps_done, new.total_steps) if old.table.phases != new.table.phases else 0):
+        was, now = old.at(step), new.at(step)
+        pair = (was.phase.index, now.phase.index)
+        same = (
+            (was.epoch, was.position) == (now.epoch, now.position)
+            and math.isclose(was.lr, now.lr, rel_tol=1e-12)
+            and math.isclose(was.momentum, now.momentum, rel_tol=1e-12)
+        )
+        if same and pair in compared:
+            continue
+        compared.add(pair)
+        keys = set(Phase.model_fields) - (_SCHEDULE_KEYS if same else set())
+        label = f"phase {now.phase.index + 1} (which step {step} ran) "
+        if found := _differences(was.phase.settings, now.phase.settings, keys, label):
+            return changes + found
+    if new.total_steps < steps_done:
+        changes.append(f"the table now ends at step {new.total_steps}, and the run is at step {steps_done}")
+    return changes
+
+
+def _differences(old: Table | Phase, new: Table | Phase, keys: set[str], label: str) -> list[str]:
+    was, now = old.model_dump(mode="json"), new.model_dump(mode="json")
+    return [f"{label}{key}: was {was[key]}, now {now[key]}" for key in sorted(keys) if was[key] != now[key]]

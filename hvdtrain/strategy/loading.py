@@ -1,0 +1,148 @@
+"""Finds, reads and checks a strategy table. Every refusal names the file and the line."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from hvdtrain.errors import InputError, did_you_mean
+from hvdtrain.locations import pipelines_dir
+from hvdtrain.strategy.syntax import Document, KeyPath, parse
+from hvdtrain.strategy.table import Evaluation, Phase, RandAugment, Section, Synthetic, Table
+from hvdtrain.text_files import read_text
+
+MAX_TABLE_BYTES = 2**20
+_SECTIONS: dict[str | int, type[Section]] = {
+    "phases": Phase,
+    "every_phase": Phase,
+    "eval": Evaluation,
+    "randaugment": RandAugment,
+    "synthetic": Synthetic,
+}
+
+
+def shipped_tables() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(pipelines_dir().glob("*.yaml"))}
+
+
+def load_table(name_or_file: str | Path) -> Table:
+    path, shipped = Path(name_or_file).expanduser(), shipped_tables()
+    # A data or run folder often has the name of the table that it goes with.
+    if not path.exists() or path.is_dir():
+        name = str(name_or_file).removesuffix(".yaml").replace("_", "-")
+        if name not in shipped:
+            raise InputError(
+                f"--strategy {name_or_file}: is neither a file nor a shipped table.{did_you_mean(name, shipped)} "
+                f"The shipped tables are {', '.join(shipped)}."
+            )
+        path = shipped[name]
+    return build_table(parse(read_text(path, MAX_TABLE_BYTES), str(path)))
+
+
+def stored_table(values: Mapping[str, Any]) -> Table:
+    """The inverse of `Table.to_json`."""
+    return build_table(Document("the stored table", dict(values)))
+
+
+def build_table(document: Document) -> Table:
+    if isinstance(document.value, list):
+        lines = {("phases", *path): line for path, line in document.lines.items()}
+        document = Document(document.name, {"phases": document.value}, lines)
+    if not isinstance(document.value, dict):
+        raise InputError(f"{document.place()}: expected a table with `phases`, or a list of phases.")
+    try:
+        table = Table.model_validate(_with_defaults(document))
+    except ValidationError as error:
+        # A misspelt key also makes the right one missing: the misspelling is the cause.
+        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise InputError(_explain(first, document)) from None
+    table._document = document
+    _check_epochs(table)
+    _check_combinations(table)
+    return table
+
+
+def _with_defaults(document: Document) -> dict[str, Any]:
+    values = dict(document.value)
+    shared = values.pop("every_phase", None) or {}
+    if not isinstance(shared, dict):
+        raise InputError(f"{document.place('every_phase')}: every_phase should hold keys of a phase.")
+    if values.get("synthetic") is not None:
+        shared = {"image_size": 1, "data_dir": ".", **shared}
+    phases, evaluation = values.get("phases"), values.get("eval", {})
+    if isinstance(phases, list) and phases and all(isinstance(phase, dict) for phase in phases):
+        for index, phase in enumerate(phases):
+            for key in shared.keys() - phase.keys():
+                document.lines["phases", index, key] = document.lines.get(("every_phase", key), 1)
+        values["phases"] = [shared | phase for phase in phases]
+        try:
+            last = Phase.model_validate(values["phases"][-1])
+        except ValidationError:
+            return values  # reported with the rest of the table
+        if isinstance(evaluation or {}, dict):
+            values["eval"] = {"image_size": last.image_size, "data_dir": last.data_dir, **(evaluation or {})}
+    return values
+
+
+def _explain(problem: ErrorDetails, document: Document) -> str:
+    location = problem["loc"]
+    place = document.place(*location)
+    section, keys = _section_and_keys(location)
+    within = f"phase {location[1] + 1}: " if location[0] == "phases" and isinstance([*location, ""][1], int) else ""  # type: ignore[operator]
+    if problem["type"] == "extra_forbidden":
+        key = str(location[-1])
+        hint = did_you_mean(key, [*section.model_fields, *(["every_phase"] if section is Table else [])])
+        if section is Table and key in Phase.model_fields:
+            hint = " It belongs in a phase, or under every_phase."
+        elif section is not Table and key in Table.model_fields:
+            hint = " It belongs at the top of the table."
+        return f"{place}: {within}unknown key {key!r}.{hint}"
+    if problem["type"] == "missing":
+        return f"{place}: {within}{'.'.join(keys)} is missing."
+    if keys == ["format"]:
+        return f"{place}: this table is in format {problem['input']}, which needs a newer hvdtrain."
+    cause = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
+    cause += "" if cause.endswith((".", "?")) else "."
+    if problem["type"] == "model_type":
+        cause = "should hold `key: value` pairs."
+    if not keys:
+        return f"{place}: {within}{cause}"
+    return f"{place}: {within}{'.'.join(keys)} is {repr(problem['input'])[:80]}, but {cause}"
+
+
+def _section_and_keys(location: KeyPath) -> tuple[type[Section], list[str]]:
+    """Drops the list positions and the names of union members that pydantic puts in a location."""
+    section: type[Section] = Table
+    keys = []
+    for part in location:
+        if isinstance(part, str) and part in section.model_fields:
+            keys.append(part)
+            section = _SECTIONS.get(part, section)
+    return section, keys[1:] if keys[:1] == ["phases"] and len(location) > 1 else keys
+
+
+def _check_epochs(table: Table) -> None:
+    previous_end = 0.0
+    for index, phase in enumerate(table.phases):
+        start, place = phase.epoch[0], table.place("phases", index, "epoch")
+        if index == 0 and start != 0:
+            raise InputError(f"{place}: the first phase starts at epoch {start:g}, which leaves a gap. Start at 0.")
+        if start != previous_end:
+            fault = "leaves a gap after" if start > previous_end else "overlaps"
+            raise InputError(
+                f"{place}: phase {index + 1} starts at epoch {start:.10g} and so {fault} phase {index}, "
+                f"which ends at {previous_end:.10g}. Each phase must start where the one before ends."
+            )
+        previous_end = phase.epoch[1]
+
+
+def _check_combinations(table: Table) -> None:
+    for index, phase in enumerate(table.phases):
+        if phase.momentum is not None and table.optimizer in ("adam", "adamw"):
+            raise InputError(f"{table.place('phases', index, 'momentum')}: Adam takes adam_betas, not momentum.")
+        if table.synthetic and (phase.cutmix or phase.randaugment or phase.color_jitter or phase.shear or phase.zoom):
+            raise InputError(f"{table.place('phases', index)}: image augmentation cannot apply to synthetic vectors.")
+    if table.synthetic and (table.mean is not None or table.std is not None):
+        raise InputError(f"{table.place('synthetic')}: synthetic vectors take no mean or std.")

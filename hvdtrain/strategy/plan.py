@@ -1,0 +1,110 @@
+"""A table compiled against the size of its data: what happens at any step."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from hvdtrain.errors import InputError
+from hvdtrain.strategy.schedules import SCHEDULES
+from hvdtrain.strategy.table import Phase, Table
+
+
+@dataclass(frozen=True)
+class PlannedPhase:
+    index: int
+    settings: Phase
+    images: int
+    global_batch: int
+    start_step: int
+    end_step: int  # exclusive
+
+
+@dataclass(frozen=True)
+class PlannedStep:
+    """The step's samples are `phase.global_batch` positions of `epoch`'s order, from `position` on."""
+
+    step: int
+    phase: PlannedPhase
+    epoch: int
+    position: int
+    lr: float
+    momentum: float
+
+    @property
+    def fractional_epoch(self) -> float:
+        return self.epoch + self.position / self.phase.images
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """The part of a phase that lies within one epoch."""
+
+    start_step: int
+    phase: int
+    epoch: int
+    position: int
+
+
+class Plan:
+    def __init__(self, table: Table, images: int | Sequence[int]) -> None:
+        """`table` has its ranks settled; `images` is the training set's size, or its size for each phase."""
+        assert table.ranks is not None
+        self.table = table
+        self.slices = table.ranks
+        self.phases: list[PlannedPhase] = []
+        self.total_steps = 0
+        self._stretches: list[_Stretch] = []
+        counts = [images] * len(table.phases) if isinstance(images, int) else images
+        for phase, count in zip(table.phases, counts, strict=True):
+            self._add_phase(phase, count)
+
+    def _add_phase(self, phase: Phase, images: int) -> None:
+        index, start_step, global_batch = len(self.phases), self.total_steps, phase.batch_size * self.slices
+        start, end = map(_exact, phase.epoch)
+        for epoch in range(math.floor(start), math.ceil(end)):
+            first = math.floor(max(start - epoch, 0) * images)
+            last = math.floor(min(end - epoch, 1) * images)
+            if steps := (last - first) // global_batch:
+                self._stretches.append(_Stretch(self.total_steps, index, epoch, first))
+                self.total_steps += steps
+        if self.total_steps == start_step:
+            raise InputError(
+                f"{self.table.place('phases', index)}: phase {index + 1} has no steps: epochs {phase.epoch[0]:g} to "
+                f"{phase.epoch[1]:g} of {images:,} images never fill a global batch of {global_batch:,} "
+                f"({phase.batch_size} x {self.slices} ranks). Lower batch_size or lengthen the phase."
+            )
+        self.phases.append(PlannedPhase(index, phase, images, global_batch, start_step, self.total_steps))
+
+    def at(self, step: int) -> PlannedStep:
+        if not 0 <= step < self.total_steps:
+            raise InputError(f"there is no step {step}: this plan runs steps 0 to {self.total_steps - 1}.")
+        stretch = self._stretches[bisect_right(self._stretches, step, key=lambda part: part.start_step) - 1]
+        phase = self.phases[stretch.phase]
+        settings = phase.settings
+        t = (step - phase.start_step) / (phase.end_step - phase.start_step)
+        return PlannedStep(
+            step=step,
+            phase=phase,
+            epoch=stretch.epoch,
+            position=stretch.position + (step - stretch.start_step) * phase.global_batch,
+            lr=SCHEDULES[settings.lr_method](*settings.lr, t, settings.lr_power),
+            momentum=SCHEDULES["linear"](*settings.momentum, t, 1) if settings.momentum else self.table.momentum,
+        )
+
+    def completes_period(self, steps_done: int, epochs: float) -> bool:
+        """Whether the latest step was the last of a period of `epochs` epochs, or of the run."""
+        if steps_done in (0, self.total_steps) or epochs == 0:
+            return steps_done == self.total_steps
+        before, after = self.at(steps_done - 1), self.at(steps_done)
+        periods = [(at.epoch + Fraction(at.position, at.phase.images)) // _exact(epochs) for at in (before, after)]
+        return periods[0] != periods[1]
+
+    def evaluates_after(self, steps_done: int) -> bool:
+        return self.completes_period(steps_done, self.table.eval.every_epochs)
+
+
+def _exact(epochs: float) -> Fraction:
+    """0.29 of 100 images is 29 of them, though 0.29 * 100 is 28.999... in floating point."""
+    return Fraction(epochs).limit_denominator(10**6) or Fraction(epochs)

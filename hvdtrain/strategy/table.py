@@ -1,0 +1,150 @@
+"""The strategy table's schema. The defaults are those of `imagenet-104min`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator, model_validator
+
+from hvdtrain.errors import did_you_mean
+from hvdtrain.strategy import values as v
+from hvdtrain.strategy.schedules import SCHEDULES
+from hvdtrain.strategy.syntax import Document
+
+DEFAULT_TABLE = "imagenet-104min"
+FORMAT_VERSION = 1
+MAX_EPOCHS = 100_000
+
+Precision = Literal["fp32", "fp16", "bf16"]
+_Epoch = Annotated[v.Number, Field(ge=0, le=MAX_EPOCHS)]
+_Alpha = Annotated[v.Number, Field(ge=0, le=4)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
+
+
+class RandAugment(Section):
+    layers: Annotated[v.Count, Field(le=8)] = 2
+    magnitude: Annotated[v.Number, Field(ge=0, le=30)] = 9
+
+
+class Phase(Section):
+    epoch: v.Range[_Epoch]
+    lr: v.Ramp[v.NonNegative]
+    lr_method: v.Word[str] = "linear"
+    lr_power: v.Positive = 2
+    momentum: v.Ramp[v.BelowOne] | None = None
+    batch_size: v.Count
+    image_size: v.ImageSize
+    data_dir: v.Folder = Field(default_factory=lambda phase: "160" if min(phase["image_size"]) <= 160 else "320")
+    prefix: v.Name = "train"
+    freeze_backbone: bool = False
+    crop_area: v.AreaRange = (0.08, 1.0)
+    crop_aspect: v.Range[v.Positive] = (3 / 4, 4 / 3)
+    flip: bool = True
+    shear: Annotated[v.Number, Field(ge=0, le=60)] = 0
+    zoom: v.BelowOne = 0
+    color_jitter: v.BelowOne = 0
+    randaugment: RandAugment | None = None
+    mixup: _Alpha = 0
+    cutmix: _Alpha = 0
+
+    @field_validator("lr_method")
+    @classmethod
+    def _is_known(cls, method: str) -> str:
+        if method not in SCHEDULES:
+            raise ValueError(f"should be one of {', '.join(SCHEDULES)}.{did_you_mean(method, SCHEDULES)}")
+        return method
+
+    @model_validator(mode="after")
+    def _rate_suits_method(self) -> "Phase":
+        if self.lr_method == "exp" and 0 in self.lr:
+            raise ValueError("an exp rate cannot start or end at zero. Use a small positive rate, or linear")
+        if self.lr_method == "constant" and self.lr[0] != self.lr[1]:
+            raise ValueError("a constant rate takes one lr, and this phase has two")
+        return self
+
+
+class View(Section):
+    """How a picture is cut and scaled for evaluation and prediction."""
+
+    image_size: v.ImageSize
+    crop: v.Word[Literal["squash", "center", "rect"]] = "squash"
+    crop_fraction: v.Share = 0.8
+    interpolation: v.Word[Literal["bilinear", "bicubic"]] = "bilinear"
+
+
+class Evaluation(View):
+    batch_size: v.Count = 128
+    data_dir: v.Folder
+    prefix: v.Name = "validation"
+    every_epochs: v.NonNegative = 1
+
+    def view(self) -> View:
+        return View(**self.model_dump(include=set(View.model_fields)))
+
+
+class Synthetic(Section):
+    """Made-up vectors in two classes, in place of images."""
+
+    features: v.Side = 100
+    train: v.Count = 100_000
+    validation: v.Count = 10_000
+
+
+class Table(Section):
+    format: Annotated[v.Count, Field(le=FORMAT_VERSION)] = FORMAT_VERSION
+    ranks: Annotated[v.Count, Field(le=2**16)] | None = None
+    scale: v.Word[Literal["fixed", "linear"]] = "fixed"
+    seed: v.Whole = 0
+
+    model: v.Name = "resnet50"
+    model_options: dict[str, Any] = {}
+    pretrained: v.Name | None = None
+    embedding: v.Count | None = None
+    blur_pool: bool = False
+    bn_momentum: v.BelowOne | None = None
+    sync_batch_norm: bool = False
+    mean: v.PerChannel[v.Number] | Literal["data"] | None = None
+    std: v.PerChannel[v.Positive] | None = None
+
+    optimizer: v.Word[Literal["nesterov", "momentum", "adam", "adamw", "lars"]] = "nesterov"
+    momentum: v.BelowOne = 0.9
+    weight_decay: v.NonNegative = 2e-4
+    adam_betas: tuple[v.BelowOne, v.BelowOne] = (0.9, 0.999)
+    adam_epsilon: v.Positive = 1e-8
+    lars_trust: v.Positive = 0.001
+    clip_norm: v.Positive | None = None
+    label_smoothing: v.BelowOne = 0
+    ema: v.BelowOne | None = None
+
+    precision: v.Word[Precision] | None = None
+    loss_scale: v.Word[Annotated[v.Positive, Field(le=1e38)] | Literal["dynamic"]] = 256
+    xla: bool | None = None
+    compression: v.Word[Literal["none", "fp16"]] = "none"
+
+    synthetic: Synthetic | None = None
+    phases: Annotated[tuple[Phase, ...], Field(min_length=1)]
+    eval: Evaluation
+
+    _document: Document = PrivateAttr(default_factory=lambda: Document("the table"))
+
+    def place(self, *path: str | int) -> str:
+        """`FILE:LINE` of a key, for messages."""
+        return self._document.place(*path)
+
+    def sources(self) -> dict[tuple[str, str], str]:
+        """Each (folder, prefix) that the table reads, with the place that first names it."""
+        found: dict[tuple[str, str], str] = {}
+        for index, phase in enumerate(self.phases):
+            found.setdefault((phase.data_dir, phase.prefix), self.place("phases", index, "data_dir"))
+        found.setdefault((self.eval.data_dir, self.eval.prefix), self.place("eval", "data_dir"))
+        return found
+
+    def folders(self) -> list[str]:
+        return list(dict.fromkeys(folder for folder, _ in self.sources()))
+
+    def image_sizes(self) -> list[tuple[int, int]]:
+        return list(dict.fromkeys([*(phase.image_size for phase in self.phases), self.eval.image_size]))
+
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
