@@ -112,6 +112,7 @@ class Slice(File):
 class ZipMember(File):
     parent: File
     name: str
+    offset: int
 
     def __str__(self) -> str:
         return f"{self.parent}:{self.name}"
@@ -125,6 +126,28 @@ class ZipMember(File):
     @property
     def size(self) -> int:
         return kept_zip(self.parent).getinfo(self.name).file_size
+
+    @property
+    def position(self) -> tuple[str, int]:
+        return str(self.parent), self.offset
+
+
+@dataclass(frozen=True, slots=True)
+class AbsentFile(File):
+    """One that a list or a link names. Reading it says why it is not there."""
+
+    place: str
+    cause: str
+
+    def __str__(self) -> str:
+        return self.place
+
+    def open(self) -> IO[bytes]:
+        raise InputError(f"{self}: {self.cause}.")
+
+    @property
+    def size(self) -> int:
+        return 0
 
 
 @dataclass(frozen=True, slots=True)

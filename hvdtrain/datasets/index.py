@@ -105,6 +105,12 @@ def replaced_record(shard: object, offset: int) -> InputError:
     return tfrecord.damage(shard, offset, "the record is not the one that was indexed")
 
 
+def check_count(shard: File, found: int, expected: int | None) -> None:
+    if expected is not None and found != expected:
+        cause = "a record is missing" if found < expected else "a record was added"
+        raise tfrecord.damage(shard, shard.size, f"{cause} (the shard ends here with {found:,} of {expected:,})")
+
+
 def note_synset(synsets: dict[int, str], label: int, synset: str, place: str) -> None:
     known = synsets[label] = synsets.get(label) or synset
     if synset and synset != known:
@@ -140,6 +146,14 @@ def save_index(folder: Path, index: Index) -> None:
         splits[name] = {"digest": split.digest, "shards": list(map(asdict, split.shards)), "synsets": split.synsets}
     document = {"version": INDEX_VERSION, "class_names": index.class_names, "splits": splits}
     write_atomically(folder / INDEX_NAME, json.dumps(document))
+
+
+def stated_class_names(file: File) -> list[str] | None:
+    """None where the file is another tool's index.json."""
+    try:
+        return json.loads(file.read())["class_names"]
+    except (ValueError, KeyError, TypeError):
+        return None
 
 
 def load_index(folder: Path) -> Index:

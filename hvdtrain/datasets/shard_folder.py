@@ -5,25 +5,35 @@ import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from hvdtrain.datasets import tfds, tfrecord
+from hvdtrain.datasets import tfds
 from hvdtrain.datasets.files import DiskFile, reading
 from hvdtrain.datasets.index import (
     INDEX_NAME,
     INDEX_VERSION,
     Index,
     OnProgress,
-    Shard,
+    check_count,
     index_files,
     join_scans,
     load_index,
     read_examples,
+    replaced_record,
     save_index,
     scan_shard,
+    stated_class_names,
 )
 from hvdtrain.datasets.labels import Classes, settle_classes
 from hvdtrain.datasets.locks import locked_folder
 from hvdtrain.datasets.paths import require_existing, some_of
-from hvdtrain.datasets.shard_names import SPLIT_SPELLINGS, find_shards, is_tfds, missing_shard, missing_shards
+from hvdtrain.datasets.shard_names import (
+    SPLIT_SPELLINGS,
+    TRAIN,
+    VALIDATION,
+    find_shards,
+    is_tfds,
+    missing_shard,
+    missing_shards,
+)
 from hvdtrain.errors import InputError
 from hvdtrain.locations import cache_dir
 from hvdtrain.terminal import say
@@ -37,7 +47,7 @@ class ShardFolder:
     def __init__(self, path: Path) -> None:
         require_existing(path)
         self.path = path
-        names = _names_in(path)
+        names = names_in(path)
         self._metadata = {name: DiskFile(str(path / name)) for name in tfds.METADATA_FILES if name in names}
         self.own_index = load_index(path) if INDEX_NAME in names and _is_our_index(path / INDEX_NAME) else None
         if self.own_index:
@@ -57,16 +67,18 @@ class ShardFolder:
         shards = [name for group in self.shards.values() for name in group]
         return [*shards, *self._metadata, *(index_files(self.shards) if self.own_index else [])]
 
-    def require_split(self, split: str) -> None:
-        if split in self.shards:
-            return
-        if self.shards:
-            fix = " `hvdtrain prepare --val_fraction 0.05` cuts one from train." if split == "validation" else ""
-            raise InputError(f"{self.path}: has no {split!r} shards, only {some_of(self.shards)}.{fix}")
-        raise InputError(
-            f"{self.path}: has no shards such as {split}-00000-of-01024. It holds {some_of(_names_in(self.path))}. "
-            "Check --data_dir and the table's data_dir, or run `hvdtrain prepare` on the images."
-        )
+    def require_shards(self, split: str | None = None) -> None:
+        if not self.shards:
+            raise InputError(
+                f"{self.path}: has no shards such as {split or TRAIN}-00000-of-01024. It holds "
+                f"{some_of(names_in(self.path))}. Check --data_dir and the table's data_dir, or run "
+                "`hvdtrain prepare` on the images."
+            )
+        if split and split not in self.shards:
+            fix = (
+                "`hvdtrain prepare --val_fraction 0.05` cuts one" if split == VALIDATION else "Check the table's prefix"
+            )
+            raise InputError(f"{self.path}: has no {split!r} split, only {some_of(self.shards)}. {fix}.")
 
     def absent_shards(self, split: str) -> list[InputError]:
         if self.own_index:
@@ -82,19 +94,12 @@ class ShardFolder:
         for indexed in index.splits.values():
             for shard in indexed.shards:
                 file = self.file(shard.name)
-                if file.size == shard.size:
-                    self.check_count(shard)
-                    continue
-                self.check_count(Shard(shard.name, file.size, sum(1 for _ in read_examples(file))))
-                raise tfrecord.damage(file, 0, "the shard is not the one that was indexed")
+                changed = file.size != shard.size
+                count = sum(1 for _ in read_examples(file)) if changed else shard.records
+                check_count(file, count, self.expected_counts.get(shard.name))
+                if changed:
+                    raise replaced_record(file, 0)
         return index
-
-    def check_count(self, found: Shard) -> None:
-        expected = self._expected_counts.get(found.name, found.records)
-        if found.records != expected:
-            cause = "records are missing" if found.records < expected else "records were added"
-            counts = f"the shard ends here with {found.records:,} of {expected:,}"
-            raise tfrecord.damage(self.path / found.name, found.size, f"{cause} ({counts})")
 
     def classes(self, index: Index, label_base: int | None) -> Classes:
         if index.class_names is None:
@@ -109,7 +114,7 @@ class ShardFolder:
         return DiskFile(str(self.path / name))
 
     @functools.cached_property
-    def _expected_counts(self) -> dict[str, int]:
+    def expected_counts(self) -> dict[str, int]:
         if self.own_index:
             return {shard.name: shard.records for split in self.own_index.splits.values() for shard in split.shards}
         return tfds.stated_counts(self._metadata, self.files())
@@ -146,10 +151,10 @@ def _usable_index(cache: Path) -> Index | None:
 
 def _is_our_index(path: Path) -> bool:
     """Other tools also write an index.json."""
-    return b'"class_names"' in DiskFile(str(path)).start(64) or any(path.parent.glob("index-*.bin"))
+    return stated_class_names(DiskFile(str(path))) is not None or any(path.parent.glob("index-*.bin"))
 
 
-def _names_in(folder: Path) -> list[str]:
+def names_in(folder: Path) -> list[str]:
     """Its entries, and those of its train/ and validation/ folders."""
     with reading(folder):
         entries = list(folder.iterdir())

@@ -29,17 +29,18 @@ def choose_splits(by_word: Mapping[str, Found]) -> dict[str, Found]:
     return {split: by_word[words[0]] for split, words in spelt.items() if words}
 
 
-def group_by_split(names: Iterable[str], pattern: re.Pattern[str]) -> dict[str, list[str]]:
-    """The sorted names that match, by the split that the pattern's first group spells."""
-    by_word = defaultdict(list)
-    for name in names:
-        if match := pattern.fullmatch(name):
-            by_word[match[1].lower()].append(name)
-    return {split: sorted(group) for split, group in choose_splits(by_word).items()}
+def split_word(path: str) -> str | None:
+    """The last word of a path that names a split, in lower case."""
+    words = re.findall(rf"(?<![a-z])(?:{SPLIT_WORDS})(?![a-z])", path.lower())
+    return words[-1] if words else None
 
 
 def find_shards(names: Iterable[str]) -> dict[str, list[str]]:
-    return group_by_split(names, _SHARD)
+    by_word = defaultdict(list)
+    for name in names:
+        if match := _SHARD.fullmatch(name):
+            by_word[match[1].lower()].append(name)
+    return {split: sorted(group) for split, group in choose_splits(by_word).items()}
 
 
 def is_tfds(shard_name: str) -> bool:

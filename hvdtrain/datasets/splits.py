@@ -83,7 +83,7 @@ def open_split(
     """Opens a prepared set, or Inception or TFDS records in place. Classes are settled for the folder as a whole."""
     require_existing(data_dir)
     shards = ShardFolder(data_dir / folder)
-    shards.require_split(prefix)
+    shards.require_shards(prefix)
     index = shards.index(on_progress)
     return Split(shards.path, index.splits[prefix], shards.classes(index, label_base))
 

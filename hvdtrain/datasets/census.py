@@ -1,0 +1,55 @@
+"""How many images each class has, and what looks wrong about that."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hvdtrain.datasets.paths import some_of
+from hvdtrain.datasets.shard_names import TRAIN
+from hvdtrain.datasets.sources import Source
+
+
+@dataclass(frozen=True)
+class Census:
+    layout: str
+    reason: str
+    class_names: Sequence[str]
+    per_class: dict[str, np.ndarray]  # by split
+    notes: list[str]
+
+    @classmethod
+    def of_labels(
+        cls, layout: str, reason: str, names: Sequence[str], labels: Mapping[str, np.ndarray], notes: Sequence[str]
+    ) -> "Census":
+        per_class = {split: np.bincount(values, minlength=len(names)) for split, values in labels.items()}
+        untrained = (
+            [names[label] for label in np.flatnonzero(per_class[TRAIN] == 0).tolist()] if TRAIN in per_class else []
+        )
+        remarks = [f"{len(untrained):,} classes have no training image: {some_of(untrained, 5)}."] if untrained else []
+        return cls(layout, reason, names, per_class, [*notes, *remarks])
+
+    @classmethod
+    def of_source(cls, source: Source) -> "Census":
+        labels = {split: np.array([sample.label for sample in samples]) for split, samples in source.splits.items()}
+        return cls.of_labels(source.layout, source.reason, source.class_names, labels, source.notes)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {split: int(counts.sum()) for split, counts in self.per_class.items()}
+
+    def imbalance(self, split: str) -> float:
+        """The largest class over the smallest that has any images."""
+        counts = self.per_class[split]
+        return float(counts.max() / counts[counts > 0].min())
+
+    def lines(self) -> list[str]:
+        first = ", ".join(self.class_names[:3]) + (", ..." if len(self.class_names) > 3 else "")
+        lines = [f"layout: {self.layout} ({self.reason})", f"classes: {len(self.class_names):,} ({first})"]
+        for split, counts in self.per_class.items():
+            present = counts[counts > 0]
+            lines.append(
+                f"{split}: {counts.sum():,} images of {len(present):,} classes, {present.min():,} to "
+                f"{present.max():,} a class (imbalance {self.imbalance(split):.1f})"
+            )
+        return lines

@@ -1,0 +1,123 @@
+"""What `inspect` finds out about a source, a folder of shards, or a folder of such folders."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from hvdtrain.datasets.census import Census
+from hvdtrain.datasets.images import UnreadableImage, decode
+from hvdtrain.datasets.index import check_count, read_examples, replaced_record, unreadable_record
+from hvdtrain.datasets.manifest import load_manifest
+from hvdtrain.datasets.paths import require_existing
+from hvdtrain.datasets.shard_folder import ShardFolder
+from hvdtrain.datasets.sources import Source
+from hvdtrain.errors import InputError
+from hvdtrain.terminal import Progress
+
+_CHECKED_SIDE = 8  # a JPEG decoded at an eighth still has every byte read
+
+
+def find_shard_folders(path: Path) -> list[ShardFolder]:
+    """The folder itself, or its size folders, largest first. None for a source of another layout."""
+    require_existing(path)
+    if not path.is_dir():
+        return []
+    if manifest := load_manifest(path):
+        folders = [ShardFolder(path / str(size)) for size in reversed(manifest.sizes)]
+        for folder in folders:
+            folder.require_shards()
+        return folders
+    if (folder := ShardFolder(path)).shards:
+        return [folder]
+    sizes = sorted((entry for entry in path.iterdir() if entry.name.isdecimal() and entry.is_dir()), key=_number)
+    # Class folders may have numbers for names too, and need not all be listed.
+    return [ShardFolder(size) for size in reversed(sizes)] if sizes and ShardFolder(sizes[0]).shards else []
+
+
+def census_of_shards(folders: list[ShardFolder], label_base: int | None) -> Census:
+    censuses = [_census(folder, label_base) for folder in folders if folder.shards]
+    first = censuses[0]
+    for folder, census in zip(folders, censuses, strict=False):
+        if census.class_names != first.class_names or census.counts != first.counts:
+            first.notes.append(f"{folder.path} differs from {folders[0].path} in its classes or counts.")
+    return first
+
+
+def list_records(folder: ShardFolder, split: str, label_base: int | None) -> list[tuple[str, int]]:
+    folder.require_shards(split)
+    base = folder.classes(folder.index(), label_base).base
+    return [
+        (example.name or f"{name}/{offset}", example.label - base)
+        for name in folder.shards[split]
+        for offset, _, _, example in read_examples(folder.file(name))
+    ]
+
+
+def verify_shards(folders: list[ShardFolder]) -> list[str]:
+    """Reads every record and decodes every image. Reports the first fault of each shard, as training would."""
+    faults: list[InputError] = []
+    with Progress("Verifying shards", sum(len(names) for f in folders for names in f.shards.values())) as progress:
+        for folder in folders:
+            for split in folder.shards:
+                faults += folder.absent_shards(split)
+                for name, checksums in _indexed_checksums(folder, split):
+                    try:
+                        if (folder.path / name).exists():
+                            _verify_shard(folder, name, checksums)
+                    except InputError as error:
+                        faults.append(error)
+                    progress.advance()
+    return list(map(str, faults))
+
+
+def verify_source(source: Source) -> list[str]:
+    samples = sorted((s for group in source.splits.values() for s in group), key=lambda sample: sample.file.position)
+    faults = []
+    with Progress("Verifying images", len(samples)) as progress:
+        for sample in samples:
+            try:
+                decode(sample.file.read(), _CHECKED_SIDE)
+            except UnreadableImage as error:
+                faults.append(f"{sample.file}: {error}.")
+            except InputError as error:
+                faults.append(str(error))
+            progress.advance()
+    return faults
+
+
+def _census(folder: ShardFolder, label_base: int | None) -> Census:
+    index = folder.index()
+    classes = folder.classes(index, label_base)
+    labels = {name: split.rows["label"] - classes.base for name, split in index.splits.items()}
+    reason = f"TFRecord shards that train in place; labels start at {classes.base}, as {classes.reason}"
+    return Census.of_labels(folder.layout, reason, classes.names, labels, [])
+
+
+def _indexed_checksums(folder: ShardFolder, split: str) -> Iterator[tuple[str, np.ndarray | None]]:
+    if not folder.own_index:
+        yield from ((name, None) for name in folder.shards[split])
+        return
+    indexed = folder.own_index.splits[split]
+    ends = np.cumsum([shard.records for shard in indexed.shards])
+    yield from zip(folder.shards[split], np.split(indexed.rows["checksum"], ends[:-1]), strict=True)
+
+
+def _verify_shard(folder: ShardFolder, name: str, checksums: np.ndarray | None) -> None:
+    file = folder.file(name)
+    found = []
+    for offset, _, checksum, example in read_examples(file):
+        found.append((offset, checksum))
+        try:
+            decode(example.image, _CHECKED_SIDE)
+        except UnreadableImage as error:
+            raise unreadable_record(file, offset, error) from error
+    check_count(file, len(found), folder.expected_counts.get(name))
+    if checksums is not None:
+        for (offset, checksum), indexed in zip(found, checksums, strict=True):
+            if checksum != indexed:
+                raise replaced_record(file, offset)
+
+
+def _number(folder: Path) -> int:
+    return int(folder.name)
