@@ -5,6 +5,7 @@ import functools
 import gzip
 import io
 import lzma
+import os
 import tarfile
 import zipfile
 import zlib
@@ -12,7 +13,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Any
 
 from hvdtrain.errors import InputError
@@ -47,9 +47,9 @@ class File(ABC):
             return stream.read(count)
 
     def read(self) -> bytes:
-        if self.size > MAX_FILE_BYTES:
+        if (size := self.size) > MAX_FILE_BYTES:
             raise InputError(f"{self}: is larger than the limit of {MAX_FILE_BYTES:,} bytes. Is it the right file?")
-        return self.start(self.size)
+        return self.start(size)
 
     def text(self) -> str:
         return decode_text(self.read())
@@ -63,12 +63,12 @@ class DiskFile(File):
         return self.path
 
     def open(self) -> IO[bytes]:
-        return Path(self.path).open("rb")
+        return open(self.path, "rb")  # noqa: PTH123  (a Path costs more than the call)
 
     @property
     def size(self) -> int:
         with reading(self):
-            return Path(self.path).stat().st_size
+            return os.stat(self.path).st_size  # noqa: PTH116
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,10 +8,11 @@ import io
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
+import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from hvdtrain.errors import InputError
@@ -34,7 +35,9 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_EXIF_MARKER, _SCAN_MARKER, PROGRESSIVE_MARKER = 0xE1, 0xDA, 0xC2
 _SMALL_SIDE = 96
+_TOO_LARGE = f"is larger than the limit of {MAX_PIXELS:,} pixels or {MAX_SIDE:,} a side"
 
 # Odd metadata is common and harmless, and the pixel limit here is stricter than Pillow's.
 warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -48,20 +51,36 @@ class Header(NamedTuple):
     height: int  # once upright
     width: int
     plain: bool  # a whole, upright, grey or colour JPEG, which TensorFlow decodes as `decode` does
-    progressive: bool
+    grey: bool
 
 
 def has_image_signature(start: bytes) -> bool:
     return _SIGNATURE.match(start) is not None
 
 
+def has_segment(jpeg: bytes, marker: int) -> bool:
+    """Looks through a JPEG's header. Where that is irregular, the answer is yes."""
+    at = 2
+    while at + 4 <= len(jpeg) and jpeg[at] == 0xFF and jpeg[at + 1] not in (marker, 0xFF):
+        if jpeg[at + 1] == _SCAN_MARKER:
+            return False
+        at += 2 + int.from_bytes(jpeg[at + 2 : at + 4], "big")
+    return True
+
+
 def read_header(encoded: bytes) -> Header:
+    whole = encoded.endswith(b"\xff\xd9")
+    if whole and not has_segment(encoded, _EXIF_MARKER):  # most files; several times quicker than Pillow
+        with suppress(ValueError, KeyError):
+            height, width, colours, _ = simplejpeg.decode_jpeg_header(encoded)
+            if colours in ("YCbCr", "Gray"):
+                _check_size(width, height)
+                return Header(height, width, True, colours == "Gray")
     with _opened(encoded) as image:
         orientation = _orientation(image)
         width, height = image.size[::-1] if orientation >= 5 else image.size
-        whole_jpeg = image.format in ("JPEG", "MPO") and encoded.endswith(b"\xff\xd9")
-        plain = whole_jpeg and image.mode in ("L", "RGB") and orientation == 1
-        return Header(height, width, plain, "progressive" in image.info)
+        plain = whole and image.format in ("JPEG", "MPO") and image.mode in ("L", "RGB") and orientation == 1
+        return Header(height, width, plain, image.mode == "L")
 
 
 def decode(encoded: bytes, short_side: int | None = None) -> Image.Image:
@@ -80,26 +99,28 @@ def decode_rgb(encoded: bytes) -> np.ndarray:
     return np.array(decode(encoded).convert("RGB"))
 
 
-def encode_jpeg(image: Image.Image) -> bytes:
+def encode_jpeg(pixels: np.ndarray) -> bytes:
     """Baseline JPEG. Small images have no detail to spare, so they keep full chroma and get a higher quality."""
-    small = min(image.size) <= _SMALL_SIDE
-    buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=97 if small else 91, subsampling="4:4:4" if small else "4:2:0", comment=b"")
-    return buffer.getvalue()
+    colours = {1: "GRAY", 3: "RGB", 4: "RGBX"}[pixels.shape[2]]
+    quality, chroma = (97, "444") if min(pixels.shape[:2]) <= _SMALL_SIDE else (91, "420")
+    return simplejpeg.encode_jpeg(pixels, quality, colours, "Gray" if colours == "GRAY" else chroma, fastdct=False)
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
+        raise UnreadableImage(f"{_TOO_LARGE} ({width} x {height})")
 
 
 @contextmanager
 def _opened(encoded: bytes) -> Iterator[Image.Image]:
-    too_large = f"is larger than the limit of {MAX_PIXELS:,} pixels or {MAX_SIDE:,} a side"
     try:
         image = Image.open(io.BytesIO(encoded), formats=_FORMATS)
-        if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
-            raise UnreadableImage(f"{too_large} ({image.width} x {image.height})")
+        _check_size(*image.size)
         yield image
     except (UnreadableImage, MemoryError):
         raise
     except Image.DecompressionBombError as error:
-        raise UnreadableImage(too_large) from error
+        raise UnreadableImage(_TOO_LARGE) from error
     except UnidentifiedImageError as error:
         raise UnreadableImage(f"is not an image ({', '.join(_FORMATS)})" if encoded else "is empty") from error
     except Exception as error:  # Pillow's decoders raise many kinds for bad bytes

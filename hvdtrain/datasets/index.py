@@ -87,11 +87,16 @@ def scan_shard(name: str, file: File, on_progress: OnProgress | None = None) -> 
         except UnreadableImage as error:
             raise unreadable_record(file, offset, error) from error
         note_synset(synsets, example.label, example.synset, tfrecord.place(file, offset))
-        image = payload.index(example.image), len(example.image)
+        image = image_start(payload, example.image), len(example.image)
         rows.append((offset, len(payload), checksum, *image, example.label, header.height, header.width, header.plain))
         if on_progress and len(rows) % 256 == 1:
             on_progress()
     return ShardScan(Shard(name, file.size, len(rows)), np.array(rows, ROW), synsets)
+
+
+def image_start(payload: bytes, image: bytes) -> int:
+    start = payload.find(image[:32])  # searching for the whole image takes far longer
+    return start if payload.startswith(image, start) else payload.index(image)
 
 
 def unreadable_record(shard: object, offset: int, error: UnreadableImage) -> InputError:

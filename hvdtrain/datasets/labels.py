@@ -1,13 +1,14 @@
 """What the labels stored in other people's records mean: where they start, and which classes they name."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from hvdtrain.errors import InputError
 
 MAX_CLASSES = 1_000_000
 _IMAGENET_CLASSES = 1000
-_IMAGENET_ENDS = {"n01440764": 0, "n15075141": 999}
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,16 @@ def settle_classes(
     known = stated.names if stated else ()
     if known and high - base >= len(known):
         raise InputError(f"{folder}: holds the label {high}, but its metadata lists {len(known)} classes. Correct it.")
+    if not known and len(named) <= high - base and _fit_imagenet(named, base):  # a part of ImageNet, with gaps
+        known = imagenet_synsets()
     names = known or tuple(named.get(label) or str(label - base) for label in range(base, high + 1))
     return Classes(names, base, reason)
+
+
+@functools.cache
+def imagenet_synsets() -> tuple[str, ...]:
+    """The WordNet IDs of ILSVRC2012's classes, in index order."""
+    return tuple(Path(__file__).with_name("imagenet_synsets.txt").read_text().split())
 
 
 def numbered_classes(count: int) -> Sequence[str]:
@@ -47,9 +56,10 @@ def _infer_base(folder: object, named: Mapping[int, str]) -> tuple[int, str]:
     low, high = min(named), max(named)
     if low == 0:
         return 0, "the label 0 occurs"
-    for label, synset in named.items():
-        if _IMAGENET_ENDS.get(synset) in (label, label - 1):
-            return label - _IMAGENET_ENDS[synset], f"ImageNet's synset {synset} has the label {label}"
+    if _fit_imagenet(named, 1):
+        return 1, "each of its ImageNet synsets has its position plus 1"
+    if _fit_imagenet(named, 0):
+        return 0, "each of its ImageNet synsets has its position"
     if high == _IMAGENET_CLASSES:
         return 1, f"the labels end at {high}"
     if len(named) == high and all(named.values()):
@@ -61,6 +71,11 @@ def _infer_base(folder: object, named: Mapping[int, str]) -> tuple[int, str]:
         f"{folder}: its labels run from {low} to {high}, and nothing says whether the first class is 0 or 1. "
         "Give --label_base 0 or --label_base 1."
     )
+
+
+def _fit_imagenet(named: Mapping[int, str], base: int) -> bool:
+    expected = dict(enumerate(imagenet_synsets(), base))
+    return all(expected.get(label) == synset for label, synset in named.items())
 
 
 def _merge(folder: object, synsets: Mapping[str, Mapping[int, str]]) -> dict[int, str]:

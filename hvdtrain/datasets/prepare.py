@@ -88,7 +88,7 @@ def _convert(
     run: RunTasks, spool: Path, splits: dict[str, list[Sample]], planned: Manifest
 ) -> tuple[dict[str, np.ndarray], list[str]]:
     samples = [sample for group in splits.values() for sample in group]
-    step = min(max(len(samples) // 64, 16), 512)
+    step = min(max(len(samples) // 64, 64), 512)
     groups = [samples[start : start + step] for start in range(0, len(samples), step)]
     chunks = [
         Chunk(spool, number, group, [planned.class_names[sample.label] for sample in group], planned.sizes)

@@ -1,17 +1,20 @@
-"""One decode, then a JPEG for every size."""
+"""One decode, then a JPEG for every size. Pillow handles the odd files; the rest go through libjpeg-turbo directly."""
 
 import functools
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
-from cykooz_resizer import Resizer
-from PIL import Image
+import numpy as np
+import simplejpeg
+from cykooz_resizer import ImageData, PixelType, ResizeOptions, Resizer
 
-from hvdtrain.datasets.images import decode, encode_jpeg, read_header
+from hvdtrain.datasets.images import PROGRESSIVE_MARKER, Header, decode, encode_jpeg, has_segment, read_header
 
 # A JPEG is decoded at a half, a quarter or an eighth only while Lanczos still has this much left to do.
 _DRAFT_MARGIN = 2
 _METADATA_BYTES = 2048
+_LANCZOS = ResizeOptions(use_alpha=False)
 
 
 class Jpeg(NamedTuple):
@@ -22,21 +25,16 @@ class Jpeg(NamedTuple):
 
 
 def resize_to_all(encoded: bytes, sizes: Sequence[int]) -> list[Jpeg]:
-    """Each size is a short side. An image is never enlarged."""
+    """Each size is a short side, and is made from the next larger. An image is never enlarged."""
     header = read_header(encoded)
-    image = decode(encoded, _DRAFT_MARGIN * max(sizes))
-    # Encoding again would only lose quality, unless the file is slow to decode or mostly metadata.
-    reusable = (
-        header.plain and not header.progressive and len(encoded) < _METADATA_BYTES + 3 * header.height * header.width
-    )
+    pixels, flawless = _decode(encoded, header, _DRAFT_MARGIN * max(sizes))
     shapes = [scaled_shape(header.height, header.width, size) for size in sizes]
     jpegs = {}
-    for height, width in sorted(set(shapes), reverse=True):
-        if (width, height) != image.size:
-            image = _lanczos(image, width, height)
-        unchanged = (height, width) == (header.height, header.width)
-        content = encoded if unchanged and reusable else encode_jpeg(image)
-        jpegs[height, width] = Jpeg(content, height, width, image.mode == "L")
+    for shape in sorted(set(shapes), reverse=True):
+        if shape != pixels.shape[:2]:
+            pixels = _lanczos(pixels, *shape)
+        keep = flawless and shape == (header.height, header.width) and _is_quick_to_read(encoded, header)
+        jpegs[shape] = Jpeg(encoded if keep else encode_jpeg(pixels), *shape, grey=pixels.shape[2] == 1)
     return [jpegs[shape] for shape in shapes]
 
 
@@ -45,13 +43,32 @@ def scaled_shape(height: int, width: int, short_side: int) -> tuple[int, int]:
     return round(height * scale), round(width * scale)
 
 
-def _lanczos(image: Image.Image, width: int, height: int) -> Image.Image:
-    """Pillow's filter, in SIMD."""
-    resized = Image.new(image.mode, (width, height))
-    _resizer().resize_pil(image, resized)
-    return resized
+def _decode(encoded: bytes, header: Header, short_side: int) -> tuple[np.ndarray, bool]:
+    """One channel or four, which SIMD resizes faster than three; and whether the file is a plain, flawless JPEG."""
+    if header.plain:
+        shrink = next((factor for factor in (8, 4, 2) if min(header.height, header.width) >= factor * short_side), 1)
+        smallest = {"min_height": header.height // shrink, "min_width": header.width // shrink} if shrink > 1 else {}
+        with suppress(ValueError):
+            return simplejpeg.decode_jpeg(encoded, "GRAY" if header.grey else "RGBX", **smallest), True
+    image = decode(encoded, short_side)
+    return np.asarray(image)[..., None] if image.mode == "L" else np.asarray(image.convert("RGBX")), False
+
+
+def _is_quick_to_read(jpeg: bytes, header: Header) -> bool:
+    """Encoding again loses quality, so it is worth it only for progressive files and those that are mostly metadata."""
+    compact = len(jpeg) < _METADATA_BYTES + 3 * header.height * header.width
+    return compact and not has_segment(jpeg, PROGRESSIVE_MARKER)
+
+
+def _lanczos(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    kind = PixelType.U8 if pixels.shape[2] == 1 else PixelType.U8x4
+    resized = ImageData(width, height, kind)
+    _resizer().resize(ImageData(pixels.shape[1], pixels.shape[0], kind, pixels.tobytes()), resized, _LANCZOS)
+    return np.frombuffer(resized.get_buffer(), np.uint8).reshape(height, width, -1)
 
 
 @functools.cache
 def _resizer() -> Resizer:
+    # Once it has freed one large block, glibc keeps freed memory instead of faulting in new pages for every image.
+    np.empty(24 << 20, np.uint8)
     return Resizer()

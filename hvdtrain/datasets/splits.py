@@ -11,7 +11,7 @@ import numpy as np
 
 from hvdtrain.datasets import tfrecord
 from hvdtrain.datasets.files import reading
-from hvdtrain.datasets.images import UnreadableImage, decode, encode_jpeg
+from hvdtrain.datasets.images import UnreadableImage, decode_rgb, encode_jpeg
 from hvdtrain.datasets.index import SplitIndex, replaced_record, unreadable_record
 from hvdtrain.datasets.labels import Classes
 from hvdtrain.datasets.paths import require_existing
@@ -47,7 +47,7 @@ class Split:
                 raise replaced_record(self.shards[shard], offset)
             image = payload[image_start : image_start + image_length]
             try:
-                jpegs.append(image if plain else encode_jpeg(decode(image)))
+                jpegs.append(image if plain else encode_jpeg(decode_rgb(image)))
             except UnreadableImage as error:
                 raise unreadable_record(self.shards[shard], offset, error) from error
         return jpegs

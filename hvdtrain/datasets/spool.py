@@ -83,9 +83,10 @@ def convert_chunk(chunk: Chunk) -> Converted:
 
 def write_shard(task: ShardTask) -> ShardScan:
     if not task.path.exists():
+        chunks = {number: _chunk_path(task.spool, number) for number in set(task.extents[:, 0].tolist())}
         with writing(task.path.parent, WRITE_FIX), atomic_file(task.path) as shard:
             for number, offset, length in task.extents.tolist():
-                with _chunk_path(task.spool, number).open("rb", buffering=0) as records:
+                with chunks[number].open("rb", buffering=0) as records:
                     records.seek(offset)
                     shard.write(records.read(length))
     return scan_shard(task.path.name, DiskFile(str(task.path)))

@@ -2,7 +2,7 @@
 
 from hvdtrain.datasets import tfds, tfrecord
 from hvdtrain.datasets.files import Slice
-from hvdtrain.datasets.index import INDEX_NAME, check_count, note_synset, read_examples, stated_class_names
+from hvdtrain.datasets.index import INDEX_NAME, check_count, image_start, note_synset, read_examples, stated_class_names
 from hvdtrain.datasets.labels import Classes, settle_classes
 from hvdtrain.datasets.shard_names import find_shards, is_tfds, missing_shards
 from hvdtrain.datasets.sources import Sample, Source, from_numbers
@@ -32,7 +32,7 @@ def _read(tree: Tree, shards: dict[str, list[str]], stated: Classes | None, labe
             file, before = tree.files[name], len(splits[split])
             for offset, payload, _, example in read_examples(file):
                 note_synset(synsets[split], example.label, example.synset, tfrecord.place(file, offset))
-                start = offset + tfrecord.HEADER_BYTES + payload.index(example.image)
+                start = offset + tfrecord.HEADER_BYTES + image_start(payload, example.image)
                 image = Slice(file, str(offset), start, len(example.image))
                 splits[split].append(Sample(example.name or f"{name}/{offset}", example.label, image))
             check_count(file, len(splits[split]) - before, counts.get(name))
