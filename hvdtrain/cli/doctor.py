@@ -1,0 +1,83 @@
+"""Proves the install with a real allreduce on the given hosts, and says how to fix what is wrong.
+
+Exits with 0 if a job can run there, and with 1 if not.
+"""
+
+import argparse
+from dataclasses import asdict
+from typing import Any
+
+from hvdtrain.cli import where
+from hvdtrain.cli.output import print_json, print_table
+from hvdtrain.cli.parser import at_least
+from hvdtrain.errors import EXIT_DONE, EXIT_FAILED, HvdtrainError
+from hvdtrain.launchers import checkup, slurm
+from hvdtrain.launchers.commands import Transport
+from hvdtrain.launchers.hosts import HostList, assign_ranks, describe, rank_count
+from hvdtrain.launchers.remote import python_module
+from hvdtrain.launchers.survey import Facts
+from hvdtrain.terminal import say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", choices=["auto", "cpu", "gpu"], default="auto")
+    parser.add_argument(
+        "--timeout", type=at_least(1.0), default=300.0, metavar="SECONDS", help="for the allreduce (300)"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    where.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    transport, listed = where.transport(args), where.list_hosts(args)
+    answers = where.surveyor(transport.ssh)(listed)
+    facts = {name: answer for name, answer in answers.items() if isinstance(answer, Facts)}
+    problems, warnings = list(checkup.host_problems(answers)), list(checkup.host_warnings(facts))
+    report: dict[str, Any] = {"ranks": [], "allreduce": None}
+    if not problems:
+        try:
+            report = checkup.run_ranks(_command(args, transport, listed, facts), args.timeout)
+        except HvdtrainError as error:
+            problems.append(str(error))
+    problems += checkup.rank_problems(report)
+    warnings += checkup.rank_warnings(report)
+    if args.json:
+        hosts = {name: asdict(host) for name, host in facts.items()}
+        print_json({"ok": not problems, "hosts": hosts, **report, "problems": problems, "warnings": warnings})
+    else:
+        _print(facts, report, problems, warnings)
+    return EXIT_FAILED if problems else EXIT_DONE
+
+
+def _command(args: argparse.Namespace, transport: Transport, listed: HostList, facts: dict[str, Facts]) -> list[str]:
+    program = python_module("hvdtrain.cluster.diagnosis", args.device)
+    if where.uses_srun(args):
+        return slurm.srun_command(args.np or slurm.allocated_ranks(), program)
+    gpus = {} if args.device == "cpu" else {name: host.gpus for name, host in facts.items()}
+    hosts = assign_ranks(listed, gpus, args.np)
+    if args.np is None and rank_count(hosts) == 1 and not any(gpus.values()):
+        hosts = assign_ranks(listed, gpus, ranks=2)  # one rank alone has nobody to add up with
+    say(f"Trying {describe(hosts)}")
+    return transport.command(hosts, program)
+
+
+def _print(facts: dict[str, Facts], report: dict[str, Any], problems: list[str], warnings: list[str]) -> None:
+    if facts:
+        columns = [
+            {**host.versions, "GPUs": host.gpus, "cores": host.cores, "/dev/shm": f"{host.shared_memory >> 20:,} MiB"}
+            for host in facts.values()
+        ]
+        print_table(["host", *facts], [[name, *(column.get(name, "") for column in columns)] for name in columns[0]])
+        print()
+    if report["ranks"]:
+        rows = [[rank["rank"], rank["host"], rank["device"], rank["cores"], rank["nccl"]] for rank in report["ranks"]]
+        print_table(["rank", "host", "device", "cores", "NCCL"], rows)
+        print()
+    if speed := report["allreduce"]:
+        print(
+            f"Allreduce: {speed['bytes_per_second'] / 1e6:,.0f} MB/s, latency {speed['latency_seconds'] * 1e3:.1f} ms"
+        )
+    for kind, messages in [("Warning", warnings), ("Problem", problems)]:
+        for message in messages:
+            print(f"{kind}: {message}")
+    print("Not ready to train." if problems else "Ready to train.")

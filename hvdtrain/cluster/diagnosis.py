@@ -1,0 +1,78 @@
+"""The ranks' side of `hvdtrain doctor`: real collectives, and what each rank sees. Rank 0 prints one line of JSON."""
+
+import json
+import os
+import statistics
+import sys
+import time
+from typing import Any
+
+from hvdtrain.cluster.connect import Cluster, connect
+from hvdtrain.cluster.devices import import_tensorflow
+from hvdtrain.errors import ERROR_PREFIX, EXIT_DONE, HvdtrainError
+from hvdtrain.terminal import say
+
+_LARGE_FLOATS = 2**22  # 16 MiB, about a gradient bucket
+_ROUNDS = 5
+
+
+def diagnose(cluster: Cluster) -> dict[str, Any]:
+    small_seconds, small_is_right = _allreduce(cluster, 1)
+    large_seconds, large_is_right = _allreduce(cluster, _LARGE_FLOATS)
+    own = {
+        "rank": cluster.rank,
+        "host": cluster.host,
+        "device": _device_name(cluster),
+        "cores": len(os.sched_getaffinity(0)),
+        "machine_cores": os.cpu_count(),
+        "nccl": _has_nccl(),
+        "sums_are_right": small_is_right and large_is_right,
+    }
+    speed = {"latency_seconds": small_seconds, "bytes_per_second": 4 * _LARGE_FLOATS / large_seconds}
+    return {"ranks": cluster.allgather(own), "allreduce": speed if cluster.size > 1 else None}
+
+
+def _allreduce(cluster: Cluster, floats: int) -> tuple[float, bool]:
+    """The median time of a sum to which every rank adds something else, and whether it came out right."""
+    tf = import_tensorflow()
+    seconds = []
+    with tf.device(cluster.device.name):
+        own = tf.fill([floats], cluster.rank + 1.0)
+        for _ in range(_ROUNDS):
+            start = time.perf_counter()
+            total = cluster.allreduce(own, f"doctor_{floats}")
+            total[0].numpy()  # waits for the device
+            seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds), bool((total.numpy() == cluster.size * (cluster.size + 1) / 2).all())
+
+
+def _device_name(cluster: Cluster) -> str:
+    if not cluster.device.is_gpu:
+        return "CPU"
+    tf = import_tensorflow()
+    (gpu,) = tf.config.get_visible_devices("GPU")
+    return str(tf.config.experimental.get_device_details(gpu).get("device_name", "GPU"))
+
+
+def _has_nccl() -> bool:
+    try:
+        import horovod.tensorflow as hvd
+    except ImportError:
+        return False
+    return bool(hvd.nccl_built())
+
+
+def main() -> int:
+    try:
+        cluster = connect(sys.argv[1])
+    except HvdtrainError as error:
+        say(f"{ERROR_PREFIX}{error}")
+        return error.exit_code
+    findings = diagnose(cluster)
+    if cluster.rank == 0:
+        print(json.dumps(findings), flush=True)
+    return EXIT_DONE
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Builds the command that starts the ranks, and supervises it. Never imports TensorFlow."""

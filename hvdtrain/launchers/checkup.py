@@ -1,0 +1,81 @@
+"""Runs the doctor's allreduce, and finds what is wrong in the answers of hosts and ranks."""
+
+import json
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from hvdtrain.errors import HvdtrainError
+from hvdtrain.launchers.processes import Orders, Process, no_leftovers, wait_for
+from hvdtrain.launchers.relay import Relay
+from hvdtrain.launchers.survey import MISSING, Facts, Refusal
+
+# Below this, ResNet-50's 51 MB of fp16 gradients take longer than a V100's step.
+_SLOW_BYTES_PER_SECOND = 200e6
+
+
+def run_ranks(command: Sequence[str], seconds: float) -> dict[str, Any]:
+    """What `hvdtrain.cluster.diagnosis` reports."""
+    with tempfile.TemporaryFile() as output:
+        with Relay() as errors, no_leftovers():
+            code = wait_for([Process(command, stdout=output.fileno(), stderr=errors.pipe)], Orders(), limit=seconds)
+        output.seek(0)
+        reports = [line for line in output if line.startswith(b'{"ranks"')]
+    if code == 0 and reports:
+        return dict(json.loads(reports[0]))
+    if code is None:
+        raise HvdtrainError(
+            f"the allreduce did not finish in {seconds:g} s. Open all TCP ports between the hosts, "
+            "and name the network that joins them with --network_interface."
+        )
+    raise HvdtrainError(
+        errors.first_error
+        or f"the ranks ended with status {code}; their messages are above. If Horovod or MPI did not load, "
+        "run `hvdtrain setup` on each host. If the ranks could not connect, give --network_interface."
+    )
+
+
+def host_problems(answers: Mapping[str, Facts | Refusal]) -> Iterator[str]:
+    """Those that keep a job from starting."""
+    facts = {name: answer for name, answer in answers.items() if isinstance(answer, Facts)}
+    for name, answer in answers.items():
+        if isinstance(answer, Refusal):
+            yield f"{name}: {answer.reason}"
+        elif answer.versions["horovod"] == MISSING:
+            yield f"{name}: has no Horovod. Run `hvdtrain setup` there."
+        elif differences := answer.differences(facts[first := next(iter(facts))]):
+            yield f"{name}: differs from {first}: {differences}. Install the same on both."
+
+
+def host_warnings(facts: Mapping[str, Facts]) -> Iterator[str]:
+    for name, host in facts.items():
+        if problem := host.shared_memory_problem():
+            yield f"{name}: {problem}"
+    if len({host.gpus for host in facts.values()}) > 1:
+        counts = ", ".join(f"{name} has {host.gpus}" for name, host in facts.items())
+        yield f"the hosts' GPU counts differ: {counts}. If they should not, check nvidia-smi and CUDA_VISIBLE_DEVICES."
+
+
+def rank_problems(report: Mapping[str, Any]) -> Iterator[str]:
+    if wrong := [str(rank["rank"]) for rank in report["ranks"] if not rank["sums_are_right"]]:
+        yield f"the allreduce gave a wrong sum on rank {', '.join(wrong)}. Run `hvdtrain setup --rebuild` on each host."
+
+
+def rank_warnings(report: Mapping[str, Any]) -> Iterator[str]:
+    ranks = report["ranks"]
+    on_gpus = [rank for rank in ranks if rank["device"] != "CPU"]
+    if hosts := _hosts_of([rank for rank in ranks if rank["cores"] == 1 < rank["machine_cores"]]):
+        yield f"{hosts}: ranks are bound to one core. Drop taskset, or raise --cpuset-cpus or --cpus-per-task."
+    if hosts := _hosts_of([rank for rank in on_gpus if not rank["nccl"]]):
+        yield f"{hosts}: Horovod has no NCCL, so gradients pass through host memory. Run `hvdtrain setup --gpu` there."
+    if len(devices := sorted({rank["device"] for rank in ranks})) > 1:
+        yield f"the ranks' devices differ ({', '.join(devices)}), and the slowest sets the pace. Use hosts of one kind."
+    if on_gpus and (speed := report["allreduce"]) and speed["bytes_per_second"] < _SLOW_BYTES_PER_SECOND:
+        yield (
+            f"the allreduce moves only {speed['bytes_per_second'] / 1e6:.0f} MB/s, so GPUs will wait for it. "
+            "Name the fastest network with --network_interface; NCCL_DEBUG=INFO shows the one in use."
+        )
+
+
+def _hosts_of(ranks: Sequence[Mapping[str, Any]]) -> str:
+    return ", ".join(dict.fromkeys(rank["host"] for rank in ranks))

@@ -1,0 +1,67 @@
+"""Starts ranks without MPI, and behaves as mpirun does.
+
+`horovodrun --gloo` cannot serve: it turns off ssh's host-key checking, kills the ranks five seconds after any signal,
+and exits with 1 whatever their status.
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+from hvdtrain.errors import EXIT_FAILED
+from hvdtrain.launchers.gloo_host import Share, address_towards
+from hvdtrain.launchers.hosts import Host, assign_ranks, is_local, parse_hosts
+from hvdtrain.launchers.processes import Orders, Process, wait_for
+from hvdtrain.launchers.remote import Ssh, python_module
+from hvdtrain.launchers.rendezvous import serve_store
+
+
+class _HostProcess(Process):
+    """Takes its orders on standard input, because ssh passes on no signals."""
+
+    def __init__(self, ssh: Ssh, host: Host, share: Share) -> None:
+        super().__init__(ssh.command(host.name, python_module("hvdtrain.launchers.gloo_host")), stdin=subprocess.PIPE)
+        self._send(share.to_line())
+
+    def request_stop(self) -> None:
+        self._send(b"\n")
+
+    def end(self) -> None:
+        assert self.stdin
+        self.stdin.close()
+
+    def _send(self, line: bytes) -> None:
+        assert self.stdin
+        with suppress(BrokenPipeError):
+            self.stdin.write(line)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--hosts", required=True)
+    parser.add_argument("--ssh_port", type=int)
+    parser.add_argument("--interface")
+    parser.add_argument("--export", action="append", default=[])
+    end = sys.argv.index("--")
+    args, program = parser.parse_args(sys.argv[1:end]), sys.argv[end + 1 :]
+    hosts, ssh = assign_ranks(parse_hosts(args.hosts), {}, None), Ssh(args.ssh_port)
+    slots, exports = [host.slots for host in hosts], {name: os.environ[name] for name in args.export}
+    remote = next((host.name for host in hosts if not is_local(host.name)), None)
+    own_address = address_towards(ssh.real_name(remote)) if remote else "127.0.0.1"
+    with (
+        Orders().from_signals(stop=[signal.SIGUSR1], abort=[signal.SIGTERM, signal.SIGINT]) as orders,
+        serve_store(own_address) as store,
+    ):
+        processes = [
+            _HostProcess(ssh, host, Share(slots, index, own_address, store.port, args.interface, program, exports))
+            for index, host in enumerate(hosts)
+        ]
+        code = wait_for(processes, orders)
+    return EXIT_FAILED if code is None else code
+
+
+if __name__ == "__main__":
+    sys.exit(main())

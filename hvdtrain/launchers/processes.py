@@ -1,0 +1,152 @@
+"""Runs processes that belong together: they stop together, fail together, and leave nothing behind."""
+
+import ctypes
+import math
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_DONE, EXIT_STOPPED, InputError
+
+POLL_SECONDS = 0.1
+# After one process fails, the others have this long to say why.
+_LAST_WORDS_SECONDS = 3
+_TERMINATE_SECONDS = 5
+# A process that was only just starting. MPICH reports the bare signal number.
+_KILLED_BY_STOP_REQUEST = (128 + signal.SIGUSR1, signal.SIGUSR1)
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_prctl = ctypes.CDLL(None).prctl
+
+
+class Process(subprocess.Popen[bytes]):
+    """Has a session of its own, so that Ctrl-C reaches only us, and is terminated if we are killed."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str] | None = None,
+        stdin: int = subprocess.DEVNULL,
+        stdout: int | None = None,
+        stderr: int | None = None,
+    ) -> None:
+        try:
+            super().__init__(
+                command,
+                env=environment,
+                bufsize=0,
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,
+                preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+            )
+        except OSError as error:
+            raise InputError(f"{command[0]}: cannot be run: {error.strerror}.") from error
+
+    def request_stop(self) -> None:
+        # mpirun and srun pass USR1 on. On TERM or INT they kill the ranks before a save can finish.
+        self.send_signal(signal.SIGUSR1)
+
+    def end(self) -> None:
+        self.terminate()
+
+
+class Orders:
+    """What running processes are to do next. Signal handlers and threads set it; `wait_for` carries it out."""
+
+    def __init__(self) -> None:
+        self.stop = False
+        self.abort = False
+
+    @contextmanager
+    def from_signals(self, stop: Sequence[signal.Signals], abort: Sequence[signal.Signals]) -> Iterator["Orders"]:
+        def handle(number: int) -> None:
+            self.stop = True
+            self.abort |= number in abort
+
+        with handling([*stop, *abort], handle):
+            yield self
+
+
+@contextmanager
+def handling(numbers: Sequence[signal.Signals], handle: Callable[[int], None]) -> Iterator[None]:
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+        numbers = [number for number in numbers if number != signal.SIGHUP]
+    previous = {number: signal.signal(number, lambda received, _: handle(received)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def wait_for(
+    processes: Sequence[Process],
+    orders: Orders,
+    grace: float = math.inf,
+    also_stop: Callable[[], bool] = lambda: False,
+    limit: float = math.inf,
+) -> int | None:
+    """The exit code of the whole, or None if it was cut short: by an abort, at `limit`, or `grace` into a stop."""
+    deadline, requests, next_request, first_failure = time.monotonic() + limit, 0, 0.0, None
+    while True:
+        now, codes = time.monotonic(), [_exit_code(process) for process in processes]
+        failures = [code for code in codes if code not in (None, EXIT_DONE, EXIT_STOPPED)]
+        if failures and first_failure is None:
+            first_failure, deadline = failures[0], min(deadline, now + _LAST_WORDS_SECONDS)
+        if None not in codes or now > deadline or orders.abort:
+            break
+        if (orders.stop or also_stop()) and now >= next_request:
+            # Repeated, because a request is lost on ranks that do not exist yet.
+            for process in processes:
+                process.request_stop()
+            requests += 1
+            deadline, next_request = min(deadline, now + grace), now + 2**requests
+        time.sleep(POLL_SECONDS)
+    _end(processes)
+    if EXIT_BAD_INPUT in failures:
+        return EXIT_BAD_INPUT
+    if first_failure is not None:
+        return EXIT_STOPPED if requests and first_failure in _KILLED_BY_STOP_REQUEST else first_failure
+    if None in codes:
+        return None
+    return EXIT_STOPPED if EXIT_STOPPED in codes else EXIT_DONE
+
+
+@contextmanager
+def no_leftovers() -> Iterator[None]:
+    """Kills and reaps whatever was started inside, even if its parent is gone. This is also PID 1's duty."""
+    us = psutil.Process()
+    earlier = set(us.children(recursive=True))
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    try:
+        yield
+    finally:
+        deadline = time.monotonic() + _TERMINATE_SECONDS  # a process stuck in a driver cannot be killed
+        while (leftovers := set(us.children(recursive=True)) - earlier) and time.monotonic() < deadline:
+            for process in leftovers:
+                with suppress(psutil.Error, ChildProcessError):
+                    process.kill()
+                    os.waitpid(process.pid, os.WNOHANG)
+            time.sleep(POLL_SECONDS)
+        _prctl(_PR_SET_CHILD_SUBREAPER, 0)
+
+
+def _exit_code(process: Process) -> int | None:
+    code = process.poll()
+    return code if code is None or code >= 0 else 128 - code
+
+
+def _end(processes: Sequence[Process]) -> None:
+    for process in processes:
+        process.end()
+    deadline = time.monotonic() + _TERMINATE_SECONDS
+    for process in processes:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(max(0, deadline - time.monotonic()))
+        process.kill()

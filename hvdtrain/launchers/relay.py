@@ -1,0 +1,50 @@
+"""Passes a job's standard error on, and remembers the reason it gave for failing."""
+
+import os
+import re
+import sys
+import threading
+from contextlib import suppress
+
+from hvdtrain.errors import ERROR_PREFIX
+
+# Open MPI says this of every exit code but 0, so that a clean stop reads like a crash.
+_BOILERPLATE = re.compile(
+    r"-{74}$|Primary job +terminated normally|a non-zero exit code\. Per user-direction|\w+: Forwarding signal"
+    r"|\w+ detected that one or more processes exited|(thus causing )?the job to be terminated\. The first process"
+    r"| +Process name: \[| +Exit code: +\d+$"
+)
+_DRAIN_SECONDS = 5
+
+
+class Relay:
+    """Give `pipe` to the job as its standard error, and leave the context once the job is gone."""
+
+    def __init__(self) -> None:
+        self.first_error: str | None = None
+        self.lines_since_error = 0
+        self._source, self.pipe = os.pipe()
+        self._thread = threading.Thread(target=self._copy, daemon=True)
+
+    def __enter__(self) -> "Relay":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.pipe)
+        self._thread.join(_DRAIN_SECONDS)
+
+    def _copy(self) -> None:
+        in_boilerplate = False
+        with os.fdopen(self._source, errors="replace") as lines:
+            for line in lines:
+                in_boilerplate = bool(_BOILERPLATE.match(line)) or (in_boilerplate and line.isspace())
+                if in_boilerplate:
+                    continue
+                if self.first_error is not None:
+                    self.lines_since_error += 1
+                elif ERROR_PREFIX in line:
+                    self.first_error = line.partition(ERROR_PREFIX)[2].strip()
+                with suppress(OSError):  # with the terminal gone, the job must still be able to write and save
+                    sys.stderr.write(line)
+                    sys.stderr.flush()

@@ -1,0 +1,142 @@
+"""Batch scripts for Slurm, and job steps inside an allocation."""
+
+import os
+import re
+import shlex
+import string
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from hvdtrain.errors import InputError
+from hvdtrain.install.mpi import find_mpi
+from hvdtrain.locations import launch_dir
+from hvdtrain.runs.folder import RunFolder
+
+_CORES_PER_GPU = 8  # a p3's share, and enough to decode images for a V100
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script and salloc's shell have numbers from here on
+_SINFO_SECONDS = 10
+
+
+class _Template(string.Template):
+    delimiter = "@@"  # the script has its own use for $
+
+
+@dataclass(frozen=True)
+class Request:
+    ranks: int
+    gpus: bool
+    grace: float
+    nodes: int | None = None
+    time: str | None = None
+    partition: str | None = None
+    options: Sequence[str] = ()
+
+
+def in_allocation() -> bool:
+    """True in a batch script or under salloc. Inside a job step, its resources are ours already."""
+    step = os.environ.get("SLURM_STEP_ID", "")
+    return "SLURM_JOB_ID" in os.environ and not (step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP)
+
+
+def allocated_ranks() -> int:
+    """The allocation's tasks, else a task for each of its GPUs, else one for each node."""
+    nodes = _number("SLURM_JOB_NUM_NODES") or 1
+    gpus = _number("SLURM_GPUS") or nodes * (_number("SLURM_GPUS_PER_NODE") or _number("SLURM_GPUS_ON_NODE"))
+    return _number("SLURM_NTASKS") or gpus or nodes
+
+
+def srun_command(ranks: int, program: Sequence[str]) -> list[str]:
+    # Slurm 22.05 does not hand --cpus-per-task on to srun.
+    cores = [f"--cpus-per-task={count}"] if (count := _number("SLURM_CPUS_PER_TASK")) else []
+    gpus = any(name.startswith("SLURM_GPUS") for name in os.environ)
+    return [*_srun(gpus), f"--ntasks={ranks}", *cores, *program]
+
+
+def cluster_has_gpus(partition: str | None) -> bool:
+    """Assumed where Slurm cannot be asked: the script may be meant for another machine."""
+    command = ["sinfo", "--noheader", "--format=%G", *([f"--partition={partition}"] if partition else [])]
+    try:
+        resources = subprocess.run(command, capture_output=True, text=True, timeout=_SINFO_SECONDS).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return True
+    return "gpu" in resources or not resources.strip()
+
+
+def batch_script(
+    request: Request,
+    variables: dict[str, str],
+    program: Sequence[str],
+    resume_flags: Sequence[str],
+    restarts: int,
+    log_dir: Path,
+) -> str:
+    return _Template((launch_dir() / "job.sbatch").read_text()).substitute(
+        directives="\n".join(f"#SBATCH {_quote_directive(option)}" for option in _directives(request)),
+        folder=shlex.quote(str(Path.cwd())),
+        exports="\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
+        srun=shlex.join(_srun(request.gpus)),
+        program=shlex.join(program),
+        resume_flags=shlex.join(resume_flags),
+        restarts=restarts,
+        summary=shlex.quote(str(RunFolder(log_dir).summary)),
+    )
+
+
+def submit(script: str) -> str:
+    """Returns the job's number."""
+    try:
+        result = subprocess.run(["sbatch", "--parsable"], input=os.fsencode(script), capture_output=True)
+    except FileNotFoundError as error:
+        raise InputError("there is no sbatch on PATH. Run this on a login node, or add --script FILE.") from error
+    if result.returncode:
+        reason = result.stderr.decode(errors="replace").strip()
+        raise InputError(
+            f"Slurm refused the job: {reason}\n--dry_run shows the script; --sbatch overrides its options."
+        )
+    return result.stdout.decode().strip().partition(";")[0]
+
+
+def limit_seconds(time: str) -> int:
+    """Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S. Zero means no limit."""
+    if not (match := re.fullmatch(r"(?:([0-9]+)-)?([0-9]+(?::[0-9]+){0,2})", time)):
+        raise InputError(f"--time {time}: is not one of Slurm's forms, such as 90 (minutes), 4:00:00 or 2-0 (days).")
+    parts = [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
+def _directives(request: Request) -> list[str]:
+    limit = limit_seconds(request.time) if request.time else 0
+    # A job that is warned as soon as it starts would be requeued for ever.
+    warning = int(min(request.grace, limit / 4 if limit else request.grace, 65535))
+    options = ["--job-name=hvdtrain", f"--ntasks={request.ranks}"]
+    options += ["--gpus-per-task=1", f"--cpus-per-task={_CORES_PER_GPU}"] if request.gpus else []
+    given = {"nodes": request.nodes, "time": request.time, "partition": request.partition}
+    options += [f"--{name}={value}" for name, value in given.items() if value]
+    options += [f"--signal=USR1@{warning}", "--requeue", "--output=hvdtrain-%j.out", "--open-mode=append"]
+    return [*options, *(option if option.startswith("-") else f"--{option}" for option in request.options)]
+
+
+def _quote_directive(option: str) -> str:
+    """sbatch reads these lines itself, and knows quotes and backslashes."""
+    if not option.isprintable():
+        raise InputError(f"{option!r}: an sbatch option must be one line of text.")
+    name, equals, value = option.partition("=")
+    if re.search(r"""[\s#"'\\]""", value):
+        value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+    return name + equals + value
+
+
+def _srun(gpus: bool) -> list[str]:
+    mpi = find_mpi()
+    plugin = os.environ.get("SLURM_MPI_TYPE") or ("pmi2" if mpi and mpi.kind == "mpich" else "pmix")
+    # NCCL takes the direct path only between GPUs that a task can see.
+    return ["srun", f"--mpi={plugin}", "--kill-on-bad-exit=1", "--cpu-bind=none", *(["--gpu-bind=none"] * gpus)]
+
+
+def _number(variable: str) -> int:
+    """Also of `a100:4`; 0 if there is none."""
+    text = os.environ.get(variable, "").rpartition(":")[2]
+    return int(text) if text.isdecimal() else 0

@@ -1,0 +1,103 @@
+"""Asks hosts what they have, before any rank starts on them."""
+
+import json
+import os
+import platform
+import shutil
+import subprocess
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from importlib import metadata
+
+from hvdtrain.errors import ERROR_PREFIX
+from hvdtrain.install.gpus import nvidia_gpu_count
+from hvdtrain.install.mpi import find_mpi
+from hvdtrain.launchers.hosts import is_local
+from hvdtrain.launchers.remote import SSH_FAILED, Ssh
+from hvdtrain.version import VERSION
+
+MISSING = "missing"
+_ENOUGH_SHARED_MEMORY = 2**30  # what NCCL's manual gives containers
+_MOST_CONNECTIONS = 64
+_ANSWER_SECONDS = 1800  # the first look at foreign records indexes them; ssh gives up on a silent host much sooner
+_MARK = "hvdtrain-host: "  # login scripts print things too
+
+
+@dataclass(frozen=True)
+class Facts:
+    versions: dict[str, str]
+    gpus: int
+    cores: int
+    shared_memory: int
+
+    def to_line(self) -> str:
+        return _MARK + json.dumps(asdict(self))
+
+    def shared_memory_problem(self) -> str | None:
+        if self.shared_memory >= _ENOUGH_SHARED_MEMORY:
+            return None
+        return (
+            f"/dev/shm has only {self.shared_memory // 2**20} MiB, and ranks on one host exchange data through it. "
+            "In Docker, add --shm-size=8g; elsewhere run `mount -o remount,size=8G /dev/shm`."
+        )
+
+    def differences(self, other: "Facts") -> str:
+        return ", ".join(
+            f"{name} {version} against {other.versions.get(name, MISSING)}"
+            for name, version in self.versions.items()
+            # The part after + names the build, and hosts may have their own.
+            if version.partition("+")[0] != other.versions.get(name, MISSING).partition("+")[0]
+        )
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why a host cannot take part, with the fix."""
+
+    reason: str
+
+
+def own_facts() -> Facts:
+    versions = {"hvdtrain": VERSION, "python": ".".join(platform.python_version_tuple()[:2])}
+    versions |= {name: _version_of(name) for name in ("tensorflow", "keras", "horovod")}
+    versions["mpi"] = str(find_mpi() or MISSING)
+    shared_memory = shutil.disk_usage("/dev/shm").total if os.access("/dev/shm", os.W_OK) else 0
+    return Facts(versions, nvidia_gpu_count(), len(os.sched_getaffinity(0)), shared_memory)
+
+
+def survey(names: Collection[str], ssh: Ssh, question: Sequence[str]) -> dict[str, Facts | Refusal]:
+    """Runs `question`, a command that prints `Facts.to_line()`, on all hosts at once."""
+    with ThreadPoolExecutor(_MOST_CONNECTIONS) as pool:
+        return dict(zip(names, pool.map(lambda name: _ask(name, ssh, question), names), strict=True))
+
+
+def _ask(name: str, ssh: Ssh, question: Sequence[str]) -> Facts | Refusal:
+    try:
+        answer = subprocess.run(
+            ssh.command(name, question),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_ANSWER_SECONDS,
+        )
+    except FileNotFoundError:
+        return Refusal("cannot be reached without ssh. Install openssh-client.")
+    except subprocess.TimeoutExpired:
+        return Refusal(f"did not answer in {_ANSWER_SECONDS} s. Is one of its file systems stuck?")
+    if _MARK in answer.stdout:
+        return Facts(**json.loads(answer.stdout.partition(_MARK)[2].splitlines()[0]))
+    if ERROR_PREFIX in answer.stderr:
+        return Refusal(answer.stderr.partition(ERROR_PREFIX)[2].strip())
+    said = (answer.stderr.strip().splitlines() or [f"status {answer.returncode}"])[-1].strip().rstrip(".")
+    if answer.returncode == SSH_FAILED and not is_local(name):
+        login = f"ssh {f'-p {ssh.port} ' if ssh.port else ''}{name} true"
+        return Refusal(f"{said}. `{login}` must work without a question or a password.")
+    return Refusal(f"{said}. Every host needs the current folder, and hvdtrain in {question[0]}.")
+
+
+def _version_of(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return MISSING

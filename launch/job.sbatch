@@ -1,0 +1,33 @@
+#!/bin/bash
+@@directives
+# Written by `hvdtrain launch --slurm`.
+
+cd @@folder || exit 2
+@@exports
+program=(@@program)
+resume_flags=(@@resume_flags)
+restarts=@@restarts
+
+((${SLURM_RESTART_COUNT:-0} == 0)) || program+=("${resume_flags[@]}")
+# TERM means that Slurm is ending the job: it is cancelled, or Slurm requeues it itself.
+ending=false
+trap 'ending=true' TERM
+trap 'kill -USR1 "$step"' USR1
+
+while true; do
+    @@srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" "${program[@]}" &
+    step=$!
+    # A signal interrupts `wait`, while the ranks are still saving.
+    while kill -0 "$step" 2>/dev/null; do wait "$step"; done
+    wait "$step"
+    status=$?
+    if $ending || ((status == 0 || status == 2 || status == 75 || restarts-- == 0)); then break; fi
+    echo "hvdtrain: warning: the job failed with status $status. A restart follows." >&2
+    program+=("${resume_flags[@]}")
+done
+
+# 75 is a saved stop. Only one that was asked for with the run's STOP file is meant to last.
+if ((status == 75)) && ! $ending && ! grep -qsF '"reason": "the stop file"' -- @@summary; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

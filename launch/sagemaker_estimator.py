@@ -1,0 +1,53 @@
+"""Starts a SageMaker spot training job with hvdtrain's image. Needs `pip install 'sagemaker<3'`.
+
+python launch/sagemaker_estimator.py IMAGE_URI ROLE_ARN s3://BUCKET/imagenet s3://BUCKET/runs/first
+"""
+
+import argparse
+
+_NUMBER = r" *([0-9.]+)"
+METRIC_DEFINITIONS = [
+    {"Name": "train:step", "Regex": f"@train: steps@{_NUMBER}"},
+    {"Name": "train:images_per_second", "Regex": f"@train:.* im/s@{_NUMBER}"},
+    {"Name": "train:loss", "Regex": f"@train:.* loss@{_NUMBER}"},
+    {"Name": "train:learning_rate", "Regex": f"@train:.* lr@{_NUMBER}"},
+    {"Name": "validation:top1", "Regex": f"@eval:.* top1@{_NUMBER}"},
+    {"Name": "validation:top5", "Regex": f"@eval:.* top5@{_NUMBER}"},
+    {"Name": "validation:loss", "Regex": f"@eval:.* loss@{_NUMBER}"},
+]
+_HOUR = 3600
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("image", help="the image in ECR")
+    parser.add_argument("role", help="SageMaker's execution role")
+    parser.add_argument("data", help="the S3 copy of what `hvdtrain prepare` wrote")
+    parser.add_argument("run", help="an S3 folder for this run; giving it again resumes the run")
+    parser.add_argument("--strategy", default="imagenet-104min")
+    parser.add_argument("--instance_type", default="ml.p3.16xlarge")
+    parser.add_argument("--instance_count", type=int, default=1)
+    args = parser.parse_args()
+
+    from sagemaker.estimator import Estimator
+
+    estimator = Estimator(
+        image_uri=args.image,
+        role=args.role,
+        instance_type=args.instance_type,
+        instance_count=args.instance_count,
+        volume_size=200,
+        hyperparameters={"strategy": args.strategy},
+        metric_definitions=METRIC_DEFINITIONS,
+        output_path=f"{args.run.rstrip('/')}/output",
+        checkpoint_s3_uri=f"{args.run.rstrip('/')}/checkpoints",
+        use_spot_instances=True,
+        max_run=24 * _HOUR,
+        max_wait=48 * _HOUR,
+        debugger_hook_config=False,
+    )
+    estimator.fit({"training": args.data})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,187 @@
+"""Real hosts on one machine: each has its own network, name, processes, mounts and sshd.
+
+They are joined to each other only. Nothing outside their namespaces is changed, and all of it ends with them.
+"""
+
+import os
+import shutil
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+SSH_PORT = 2222
+ADDRESSES = {"node-a": "10.77.0.1", "node-b": "10.77.0.2"}
+_PATIENCE_SECONDS = 240
+
+
+def wait_until(condition, what):
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+def require(*programs):
+    if missing := [program for program in ("unshare", "nsenter", "ip", *programs) if not shutil.which(program)]:
+        pytest.skip(f"needs {', '.join(missing)}")
+    if os.geteuid() != 0:
+        pytest.skip("needs root, to make namespaces")
+    if subprocess.run(["unshare", "--net", "--mount", "--pid", "--fork", "--mount-proc", "true"]).returncode:
+        pytest.skip("this machine does not allow namespaces")
+
+
+class Machine:
+    def __init__(self, name, folder):
+        self.name, self.folder = name, folder
+        namespaces = ["--net", "--uts", "--mount", "--pid", "--mount-proc"]
+        # As PID 1, the shell reaps orphans. Its input ends when the tests do, however they end.
+        self._holder = subprocess.Popen(
+            ["unshare", *namespaces, "--fork", "--kill-child", "bash", "-c", "echo; read -r"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
+        self._holder.stdout.readline()
+        (self._init,) = psutil.Process(self._holder.pid).children()
+        self.pid = self._init.pid
+        self.shell('hostname "$1"; ip link set lo up; mount -t tmpfs none /run; mount -t tmpfs none /dev/shm', name)
+        self.replace_file("/etc/hosts", "127.0.0.1 localhost\n" + "".join(f"{a} {n}\n" for n, a in ADDRESSES.items()))
+
+    def command(self, words, cwd="/"):
+        # The folder is entered inside, so that it is this machine's own.
+        return ["nsenter", "--target", str(self.pid), "--net", "--uts", "--mount", "--pid", "env", "-C", cwd, *words]
+
+    def run(self, *words, check=True):
+        result = subprocess.run(self.command(words), capture_output=True, text=True, timeout=_PATIENCE_SECONDS)
+        assert not (check and result.returncode), result.stderr
+        return result.stdout
+
+    def shell(self, script, *arguments):
+        return self.run("sh", "-ec", script, "sh", *arguments)
+
+    def replace_file(self, path, text):
+        own = self.folder / f"{self.name}-{Path(path).name}"
+        own.write_text(text)
+        self.run("mount", "--bind", own, path)
+
+    def private_folder(self, path):
+        """Makes `path` this machine's own, and returns where to see it from outside."""
+        own = path.with_name(f"{path.name}.{self.name}")
+        own.mkdir(exist_ok=True)
+        path.mkdir(exist_ok=True)
+        self.run("mount", "--bind", own, path)
+        return own
+
+    def programs(self):
+        """The names of its processes."""
+        own, names = Path(f"/proc/{self.pid}/ns/pid").readlink(), []
+        for process in psutil.process_iter():
+            with suppress(OSError, psutil.Error):
+                if Path(f"/proc/{process.pid}/ns/pid").readlink() == own and process.status() != psutil.STATUS_ZOMBIE:
+                    names.append(process.name())
+        return names
+
+    def kill(self):
+        with suppress(psutil.NoSuchProcess):
+            self._init.kill()
+        self._holder.communicate()
+
+
+class Network:
+    """node-a and node-b on one switch. Their ssh trusts exactly their own host key."""
+
+    def __init__(self, folder):
+        self._folder = folder
+        for key in ("host_key", "user_key"):
+            subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
+        self.known_hosts = folder / "known_hosts"
+        self.known_hosts.write_text(f"* {(folder / 'host_key.pub').read_text()}")
+        self._switch = Machine("switch", folder)
+        self._switch.shell("ip link add lan type bridge; ip link set lan up")
+        self._machines = [self._switch]
+        self.a, self.b = map(self._boot, ADDRESSES)
+
+    def unplug(self, machine):
+        """Its peers get no word of it, as when a host loses power."""
+        self._switch.run("ip", "link", "set", machine.name, "down")
+
+    def close(self):
+        for machine in self._machines:
+            with suppress(ValueError):  # a test has killed it
+                machine.kill()
+
+    def _boot(self, name):
+        folder = self._folder
+        self._machines.append(machine := Machine(name, folder))
+        cable = [name, "netns", self._switch.pid, "type", "veth", "peer", "name", "eth0", "netns", machine.pid]
+        subprocess.run(["ip", "link", "add", *map(str, cable)], check=True)
+        self._switch.run("ip", "link", "set", name, "master", "lan", "up")
+        machine.shell('ip address add "$1/24" dev eth0; ip link set eth0 up', ADDRESSES[name])
+        machine.replace_file(
+            "/etc/ssh/ssh_config",
+            f'IdentityFile "{folder}/user_key"\nIdentitiesOnly yes\nStrictHostKeyChecking yes\n'
+            f'UserKnownHostsFile "{self.known_hosts}"\n',
+        )
+        machine.replace_file(
+            "/etc/ssh/sshd_config",
+            f'Port {SSH_PORT}\nHostKey "{folder}/host_key"\nAuthorizedKeysFile "{folder}/user_key.pub"\n'
+            "StrictModes no\nPasswordAuthentication no\n",
+        )
+        machine.shell('mkdir /run/sshd; "$1" >/dev/null 2>&1', shutil.which("sshd"))
+        wait_until(lambda: str(SSH_PORT) in machine.run("ss", "-Htln"), f"sshd on {name}")
+        return machine
+
+    def add_docker_bridges(self):
+        """The same address on every host, as Docker sets up. MPI hangs on it unless it is told to keep off."""
+        for machine in (self.a, self.b):
+            machine.shell(
+                "ip link add docker0 type veth peer name container; ip address add 172.17.0.1/16 dev docker0\n"
+                "ip link set container up; ip link set docker0 up"
+            )
+
+
+class Slurm:
+    """A controller and one node, with their own munge key, on a machine of their own."""
+
+    def __init__(self, folder):
+        self.machine = machine = Machine("node-a", folder)
+        machine.shell(
+            'ip link add eth0 type veth peer name spare; ip address add "$1/24" dev eth0\n'
+            "ip link set spare up; ip link set eth0 up",
+            ADDRESSES["node-a"],
+        )
+        machine.shell("mkdir -p /etc/slurm; mount -t tmpfs none /etc/slurm; mkdir /run/munge /run/state /run/spool")
+        settings = f"""
+            ClusterName=test
+            SlurmctldHost=node-a
+            SlurmUser=root
+            StateSaveLocation=/run/state
+            SlurmdSpoolDir=/run/spool
+            SlurmctldLogFile={folder}/slurmctld.log
+            SlurmdLogFile={folder}/slurmd.log
+            ProctrackType=proctrack/linuxproc
+            TaskPlugin=task/none
+            JobAcctGatherType=jobacct_gather/none
+            SelectType=select/cons_tres
+            SelectTypeParameters=CR_CPU
+            SlurmdParameters=config_overrides
+            SchedulerParameters=batch_sched_delay=0,sched_interval=1
+            ReturnToService=2
+            NodeName=node-a CPUs=8
+            PartitionName=main Nodes=node-a Default=YES
+        """
+        machine.shell('printf %s "$1" > /etc/slurm/slurm.conf', settings)
+        machine.shell(
+            "exec >/dev/null 2>&1; mungekey --keyfile /run/munge/key; cd /run/munge\n"
+            'munged --force --key-file "$PWD/key" --log-file "$PWD/log" --seed-file "$PWD/seed"; slurmctld; slurmd'
+        )
+        wait_until(lambda: machine.run("sinfo", "-h", "-o", "%t", check=False).strip() == "idle", "an idle Slurm node")
+
+    def job(self, number):
+        fields = self.machine.run("scontrol", "--oneliner", "show", "job", number).split()
+        return dict(field.split("=", 1) for field in fields if "=" in field)
