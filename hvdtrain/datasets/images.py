@@ -102,7 +102,7 @@ def decode_rgb(encoded: bytes) -> np.ndarray:
 def encode_jpeg(pixels: np.ndarray) -> bytes:
     """Baseline JPEG. Small images have no detail to spare, so they keep full chroma and get a higher quality."""
     colours = {1: "GRAY", 3: "RGB", 4: "RGBX"}[pixels.shape[2]]
-    quality, chroma = (97, "444") if min(pixels.shape[:2]) <= _SMALL_SIDE else (91, "420")
+    quality, chroma = (97, "444") if min(pixels.shape[:2]) <= _SMALL_SIDE else (93, "420")
     return simplejpeg.encode_jpeg(pixels, quality, colours, "Gray" if colours == "GRAY" else chroma, fastdct=False)
 
 

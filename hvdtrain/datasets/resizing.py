@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
-from cykooz_resizer import ImageData, PixelType, ResizeOptions, Resizer
+from cykooz_resizer import FilterType, ImageData, PixelType, ResizeAlg, ResizeOptions, Resizer
 
 from hvdtrain.datasets.images import PROGRESSIVE_MARKER, Header, decode, encode_jpeg, has_segment, read_header
 
-# A JPEG is decoded at a half, a quarter or an eighth only while Lanczos still has this much left to do.
+# A JPEG is decoded at a half, a quarter or an eighth only while the filter still has this much left to do.
 _DRAFT_MARGIN = 2
 _METADATA_BYTES = 2048
-_LANCZOS = ResizeOptions(use_alpha=False)
+# Antialiased bicubic. It is a third quicker than Lanczos, and differs from it by far less than JPEG's own error.
+_BICUBIC = ResizeOptions(resize_alg=ResizeAlg.convolution(FilterType.catmull_rom), use_alpha=False)
 
 
 class Jpeg(NamedTuple):
@@ -32,7 +33,7 @@ def resize_to_all(encoded: bytes, sizes: Sequence[int]) -> list[Jpeg]:
     jpegs = {}
     for shape in sorted(set(shapes), reverse=True):
         if shape != pixels.shape[:2]:
-            pixels = _lanczos(pixels, *shape)
+            pixels = _resize(pixels, *shape)
         keep = flawless and shape == (header.height, header.width) and _is_quick_to_read(encoded, header)
         jpegs[shape] = Jpeg(encoded if keep else encode_jpeg(pixels), *shape, grey=pixels.shape[2] == 1)
     return [jpegs[shape] for shape in shapes]
@@ -60,10 +61,10 @@ def _is_quick_to_read(jpeg: bytes, header: Header) -> bool:
     return compact and not has_segment(jpeg, PROGRESSIVE_MARKER)
 
 
-def _lanczos(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+def _resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
     kind = PixelType.U8 if pixels.shape[2] == 1 else PixelType.U8x4
     resized = ImageData(width, height, kind)
-    _resizer().resize(ImageData(pixels.shape[1], pixels.shape[0], kind, pixels.tobytes()), resized, _LANCZOS)
+    _resizer().resize(ImageData(pixels.shape[1], pixels.shape[0], kind, pixels.tobytes()), resized, _BICUBIC)
     return np.frombuffer(resized.get_buffer(), np.uint8).reshape(height, width, -1)
 
 

@@ -83,6 +83,8 @@ class _Finder:
         self._folder = Path(tree.place) if Path(tree.place).is_dir() else None
 
     def find(self, word: str, listed: str) -> File | None:
+        if not listed:
+            return None
         path = normal_name(listed)
         if path in self._tree.files:
             return self._tree.files[path]

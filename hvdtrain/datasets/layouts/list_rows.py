@@ -6,8 +6,8 @@ The separator and the column of paths are those with which the most rows name a 
 import csv
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from hvdtrain.datasets.files import AbsentFile, File
@@ -17,6 +17,7 @@ from hvdtrain.errors import InputError
 
 _SEPARATORS = ("\t", ";", ",", "|", " ")
 _PROBED_LINES = 200
+_TOTAL = re.compile(r"(total|sum|count)\b", re.IGNORECASE)
 _LABEL_HEADINGS = (r"label", r"class|category|target", r"(label|class|category|target)\w*|\w*(label|class)|wnid|synset")
 _SPLIT_HEADINGS = (r"split|set|subset|partition",)
 
@@ -39,17 +40,7 @@ class Row(NamedTuple):
 def read_rows(file: File, find: Find, required: bool, notes: list[str]) -> list[Row]:
     """A file that is no such list is an error if `required`, and otherwise has no rows."""
     lines = [(number, line) for number, line in enumerate(file.text().split("\n"), 1) if line.strip()]
-    probe = [line for _, line in lines[:: len(lines) // _PROBED_LINES + 1]]
-    hits = Counter(
-        (separator, column)
-        for separator in _SEPARATORS
-        for line in probe
-        if sum(map(bool, cells := _cells(line, separator))) > 1
-        for column, cell in enumerate(cells)
-        if cell and find(cell)
-        for _ in range(1 if cell.isdecimal() else 2)  # a label or row number may also be the name of an image
-    )
-    if not hits:
+    if not (form := _separator_and_path_column([line for _, line in lines], find)):
         if not required:
             return []
         example = f" Line {lines[-1][0]} is {lines[-1][1][:80]!r}." if lines else ""
@@ -57,37 +48,63 @@ def read_rows(file: File, find: Find, required: bool, notes: list[str]) -> list[
             f"{file}: has no line with the path of an existing image and a label.{example} Put the list beside "
             "the images, or give --layout class-folders if it is not meant."
         )
-    separator, path_column = max(hits, key=hits.__getitem__)
-    table = [(number, cells) for number, line in lines if any(cells := _cells(line, separator))]
-    width = max(len(cells) for _, cells in table)
-    table = [(number, cells + [""] * (width - len(cells))) for number, cells in table]
-
-    def is_data(cells: list[str]) -> bool:
-        path = cells[path_column]
-        return bool(path and (find(path) or (has_image_suffix(path) and not cells[0].startswith("#"))))
-
-    first = next(position for position, (_, cells) in enumerate(table) if is_data(cells))
-    above = [cells for _, cells in table[:first]]
-    heading = next((cells for cells in reversed(above) if _column(cells, _LABEL_HEADINGS) is not None), [])
-    body = [(number, cells) for number, cells in table[first:] if cells != heading]
-    data = [(number, cells) for number, cells in body if is_data(cells)]
-    if others := [number for number, cells in body if not is_data(cells) and not cells[0].startswith("#")]:
+    separator, path_column = form
+    table = {number: cells for number, line in lines if any(cells := _cells(line, separator))}
+    width = max(map(len, table.values()))
+    table = {number: cells + [""] * (width - len(cells)) for number, cells in table.items()}
+    found = {number: image for number, cells in table.items() if (image := find(cells[path_column]))}
+    heading, data, others = _sort_lines(table, path_column, found)
+    if others:
         notes.append(f"{file}: {len(others):,} lines, from line {others[0]}, name no image and are left out.")
     split_column = _column(heading, _SPLIT_HEADINGS)
-    label_column = _label_column(file, heading, [cells for _, cells in data], {path_column, split_column})
+    label_column = _label_column(file, heading, [table[number] for number in data], {path_column, split_column})
 
     rows = []
-    for number, cells in data:
+    for number in data:
+        cells, place = table[number], f"{file}, line {number}"
         path, label = cells[path_column], unicodedata.normalize("NFC", cells[label_column])
         split = None if split_column is None else split_word(cells[split_column])
         if split_column is not None and not split:
-            raise InputError(f"{file}, line {number}: the split {cells[split_column]!r} is not train, val or test.")
+            raise InputError(f"{place}: the split {cells[split_column]!r} is not train, val or test. Correct it.")
         if not label and split != "test":
-            raise InputError(f"{file}, line {number}: {path} has no label. Add one, or remove the line.")
+            raise InputError(f"{place}: {path} has no label. Add one, or remove the line.")
         if label:
-            image = find(path) or AbsentFile(f"{file}, line {number}", f"{path} does not exist")
+            image = found.get(number) or AbsentFile(place, f"{path} does not exist")
             rows.append(Row(path, label, split, image, file, number))
     return rows
+
+
+def _separator_and_path_column(lines: list[str], find: Find) -> tuple[str, int] | None:
+    hits: dict[tuple[str, int], int] = defaultdict(int)
+    for separator in _SEPARATORS:
+        for line in lines[:: len(lines) // _PROBED_LINES + 1]:
+            cells = _cells(line, separator)
+            for column, cell in enumerate(cells):
+                if sum(map(bool, cells)) > 1 and find(cell):
+                    hits[separator, column] += 1 if cell.isdecimal() else 3  # a label may be an image's name too
+    return max(hits, key=hits.__getitem__, default=None)
+
+
+def _sort_lines(
+    table: dict[int, list[str]], path_column: int, found: Collection[int]
+) -> tuple[list[str], list[int], list[int]]:
+    """The heading, the numbers of the lines about an image, and those of other lines below it, such as totals."""
+    first = min(found)
+    headings = [n for n in table if n < first and _column(table[n], _LABEL_HEADINGS) is not None]
+    headings = [n for n in headings if not has_image_suffix(table[n][path_column])]
+    top, heading = (headings[-1], table[headings[-1]]) if headings else (first, [])
+    bare_ids = not has_image_suffix(table[first][path_column])
+    data, others = [], []
+    for number, cells in table.items():
+        path = cells[path_column]
+        if number not in found and (cells == heading or cells[0].startswith("#")):
+            continue
+        is_id = bare_ids and number > top and path and sum(map(bool, cells)) > 1 and not _TOTAL.match(path)
+        if number in found or has_image_suffix(path) or is_id:
+            data.append(number)
+        elif number > top:
+            others.append(number)
+    return heading, data, others
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -105,8 +122,8 @@ def _column(heading: list[str], patterns: tuple[str, ...]) -> int | None:
 
 
 def _label_column(file: File, heading: list[str], data: list[list[str]], taken: set[int | None]) -> int:
-    if (column := _column(heading, _LABEL_HEADINGS)) not in {None, *taken}:
-        return column or 0
+    if (column := _column(heading, _LABEL_HEADINGS)) is not None and column not in taken:
+        return column
     filled = [c for c in range(len(data[0])) if c not in taken and any(cells[c] for cells in data)]
     if len(filled) != 1:
         raise InputError(f"{file}: several columns could hold the labels. Add a first line that calls one `label`.")
