@@ -23,21 +23,21 @@ def duration(seconds: float) -> str:
 
 
 class Progress:
-    """A bar on a terminal; elsewhere a plain line now and then, or nothing with `plain_lines=False`."""
+    """A bar on a terminal; elsewhere a plain line now and then."""
 
-    def __init__(self, title: str, total: int | None, completed: int = 0, plain_lines: bool = True) -> None:
+    def __init__(self, title: str, total: int | None, completed: int = 0, time_left: bool = True) -> None:
         from rich import progress
         from rich.console import Console
 
         self._title, self._total, self._completed = title, total, completed
-        self._plain_lines = plain_lines and not sys.stderr.isatty()
+        self._plain_lines = not sys.stderr.isatty()
         self._last_line = time.monotonic()
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(bar_width=20),
             progress.MofNCompleteColumn(),
             progress.TextColumn("{task.fields[detail]}", markup=False),
-            progress.TimeRemainingColumn(),
+            *[progress.TimeRemainingColumn()] * time_left,
             console=Console(stderr=True, soft_wrap=True),
             refresh_per_second=2,
             redirect_stdout=sys.stdout.isatty(),

@@ -6,10 +6,12 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from hvdtrain.cli.parser import Parser
-from hvdtrain.cluster.environment import launched_rank
+from hvdtrain.cluster.environment import launched_rank, launched_size
 from hvdtrain.errors import ERROR_PREFIX, EXIT_DONE, HvdtrainError, InputError, did_you_mean
+from hvdtrain.signals import noting_stop_signals
 from hvdtrain.terminal import say
 from hvdtrain.version import VERSION
 
@@ -41,6 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             # Rank 0 most likely has the same error. It prints it once, and the launcher ends this wait.
             time.sleep(_PEER_ERROR_DELAY_SECONDS)
         say(f"{ERROR_PREFIX}{error}")
+        if launched_size() > 1:
+            os._exit(error.exit_code)  # finalising MPI would wait for ranks that are waiting for this one
         return error.exit_code
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -59,7 +63,8 @@ def _dispatch(words: list[str]) -> int:
     name = words.pop(0) if words and not words[0].startswith("-") else "train"
     if name not in COMMANDS:
         raise InputError(f"unknown command {name!r}.{did_you_mean(name, COMMANDS)} See `hvdtrain --help`.")
-    command = importlib.import_module(f"hvdtrain.cli.{name}")
-    parser = Parser(f"hvdtrain {name}", command.__doc__)
-    command.add_arguments(parser)
-    return int(command.run(parser.parse(words)))
+    with noting_stop_signals(then_ignore=True) if name == "train" else nullcontext():
+        command = importlib.import_module(f"hvdtrain.cli.{name}")
+        parser = Parser(f"hvdtrain {name}", command.__doc__)
+        command.add_arguments(parser)
+        return int(command.run(parser.parse(words)))

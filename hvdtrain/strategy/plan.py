@@ -93,16 +93,32 @@ class Plan:
             momentum=SCHEDULES["linear"](*settings.momentum, t, 1) if settings.momentum else self.table.momentum,
         )
 
+    def epochs_after(self, steps_done: int) -> float:
+        return self.at(steps_done).fractional_epoch if steps_done < self.total_steps else self.table.phases[-1].epoch[1]
+
     def completes_period(self, steps_done: int, epochs: float) -> bool:
         """Whether the latest step was the last of a period of `epochs` epochs, or of the run."""
         if steps_done in (0, self.total_steps) or epochs == 0:
             return steps_done == self.total_steps
-        before, after = self.at(steps_done - 1), self.at(steps_done)
-        periods = [(at.epoch + Fraction(at.position, at.phase.images)) // _exact(epochs) for at in (before, after)]
-        return periods[0] != periods[1]
+        return self._period(steps_done - 1, epochs) != self._period(steps_done, epochs)
 
     def evaluates_after(self, steps_done: int) -> bool:
         return self.completes_period(steps_done, self.table.eval.every_epochs)
+
+    def evaluation_count(self) -> int:
+        every, step, count = self.table.eval.every_epochs, 0, 0
+        if every == 0:
+            return 1
+        while step < self.total_steps:
+            step = bisect_right(
+                range(self.total_steps), self._period(step, every), key=lambda at: self._period(at, every)
+            )
+            count += 1
+        return count
+
+    def _period(self, step: int, epochs: float) -> int:
+        at = self.at(step)
+        return (at.epoch + Fraction(at.position, at.phase.images)) // _exact(epochs)
 
 
 def _exact(epochs: float) -> Fraction:

@@ -19,7 +19,7 @@ _Alpha = Annotated[v.Number, Field(ge=0, le=4)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
+    model_config = ConfigDict(extra="forbid", frozen=True, validate_default=True, protected_namespaces=())
 
 
 class RandAugment(Section):

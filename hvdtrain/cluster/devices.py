@@ -1,0 +1,128 @@
+"""Starts TensorFlow quietly, on this rank's device and its share of the cores."""
+
+import ctypes
+import os
+import platform
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from types import ModuleType
+
+import psutil
+
+from hvdtrain.cluster.environment import placement
+from hvdtrain.errors import InputError
+from hvdtrain.install.gpus import nvidia_gpu_count
+from hvdtrain.runs.options import DeviceOptions
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+
+
+@dataclass(frozen=True)
+class Device:
+    is_gpu: bool
+    cores: int
+
+    @property
+    def name(self) -> str:
+        return "/GPU:0" if self.is_gpu else "/CPU:0"
+
+    @property
+    def default_precision(self) -> str:
+        return "fp16" if self.is_gpu else "fp32"
+
+
+def import_tensorflow() -> ModuleType:
+    """Settings that TensorFlow reads once, at import. The user's own values win."""
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.setdefault("TF_GPU_THREAD_MODE", "gpu_private")
+    os.environ.setdefault("TF_GPU_THREAD_COUNT", "2")
+    os.environ.setdefault("TF_USE_CUDNN_BATCHNORM_SPATIAL_PERSISTENT", "1")
+    if platform.machine() == "x86_64":
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # TensorFlow leaves it off on CPUs with only AVX2
+    with _quiet():
+        import tensorflow as tf
+
+        tf.config.list_physical_devices()
+    if os.environ["TF_CPP_MIN_LOG_LEVEL"] != "0":
+        tf.get_logger().setLevel("ERROR")
+    return tf
+
+
+def claim_device(options: DeviceOptions, local_rank: int = 0, local_size: int = 1) -> Device:
+    tf = import_tensorflow()
+    gpus = [] if options.device == "cpu" else tf.config.list_physical_devices("GPU")
+    if not gpus and options.device != "cpu" and (options.device == "gpu" or nvidia_gpu_count()):
+        raise InputError(
+            "TensorFlow cannot use any GPU on this host. Install the CUDA libraries with `hvdtrain setup --gpu`, and "
+            "check the driver with nvidia-smi; TF_CPP_MIN_LOG_LEVEL=0 shows what failed to load. "
+            "To train on the CPU, give --device cpu."
+        )
+    device = Device(bool(gpus), options.num_intraop_threads or _share_of_cores(local_size))
+    own = [gpus[gpu_index(len(gpus), local_rank, local_size)]] if gpus else []
+    with suppress(RuntimeError):  # a program that has already used TensorFlow keeps its settings
+        tf.config.set_visible_devices(own, "GPU")
+        if own and options.gpu_memory_limit:
+            limit = tf.config.LogicalDeviceConfiguration(memory_limit=options.gpu_memory_limit)
+            tf.config.set_logical_device_configuration(own[0], [limit])
+        elif own:
+            tf.config.experimental.set_memory_growth(own[0], True)
+        tf.config.threading.set_intra_op_parallelism_threads(device.cores)
+        tf.config.threading.set_inter_op_parallelism_threads(options.num_interop_threads or min(device.cores, 2))
+    if options.deterministic:
+        tf.config.experimental.enable_op_determinism()
+    if not device.is_gpu:
+        _keep_freed_memory()
+    return device
+
+
+def gpu_index(visible: int, local_rank: int, local_size: int) -> int:
+    if visible >= local_size:
+        return local_rank
+    place = placement()
+    if visible == 1 and ((place is not None and place.launcher == "srun") or "CUDA_VISIBLE_DEVICES" in os.environ):
+        return 0  # the scheduler shows each task only its own GPU
+    raise InputError(
+        f"{local_size} ranks run on this host, which has {visible} GPU(s). Start one rank a GPU: "
+        "the table's global batch is kept on any number of ranks."
+    )
+
+
+def _share_of_cores(local_size: int) -> int:
+    own = os.sched_getaffinity(0)
+    pool = set(own)
+    with suppress(psutil.Error):
+        pool |= set(psutil.Process(os.getppid()).cpu_affinity() or [])  # the launcher's, if it has bound this rank
+    return max(1, min(len(own), len(pool) // local_size))
+
+
+def _keep_freed_memory() -> None:
+    """glibc gives large blocks back to the kernel, so that every step would fault its activations in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Holds back what C++ code writes before its log level applies, unless the block fails."""
+    if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "0":
+        yield
+        return
+    sys.stderr.flush()
+    original = os.dup(2)
+    with tempfile.TemporaryFile() as held:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        except BaseException:
+            held.seek(0)
+            os.write(original, held.read())
+            raise
+        finally:
+            os.dup2(original, 2)
+            os.close(original)

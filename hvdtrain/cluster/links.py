@@ -1,0 +1,77 @@
+"""The watchdog's own TCP connections, from every rank to rank 0. Each end proves that it has the job's token."""
+
+import hmac
+import ipaddress
+import json
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+_MAX_LINE_BYTES = 2**20
+_HANDSHAKE_SECONDS = 20
+
+
+class Link:
+    """JSON objects, one a line."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self._unread = b""
+
+    def send(self, **message: Any) -> None:
+        with suppress(OSError):  # the receiving side notices a broken link
+            self.socket.sendall(json.dumps(message).encode() + b"\n")
+
+    def receive(self) -> list[dict[str, Any]]:
+        """Reads once. Raises OSError if the other end has gone, or is not a watchdog."""
+        data = self.socket.recv(65536)
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        if not data or len(self._unread) > _MAX_LINE_BYTES:
+            raise ConnectionError
+        try:
+            return [dict(json.loads(line)) for line in lines]
+        except (ValueError, TypeError, RecursionError):
+            raise ConnectionError from None
+
+
+def proof(token: str, speaker: object) -> str:
+    return hmac.new(token.encode(), str(speaker).encode(), "sha256").hexdigest()
+
+
+def proves(message: dict[str, Any], token: str, speaker: object) -> bool:
+    return hmac.compare_digest(ascii(message.get("proof")), ascii(proof(token, speaker)))
+
+
+def own_interfaces() -> list[str]:
+    """This host's IPv4 addresses with their netmasks, loopback aside."""
+    found = [address for addresses in psutil.net_if_addrs().values() for address in addresses]
+    return [
+        f"{entry.address}/{entry.netmask or 32}"
+        for entry in found
+        if entry.family == socket.AF_INET and not entry.address.startswith("127.")
+    ]
+
+
+def routes_to(host: str, its_interfaces: Sequence[str]) -> list[str]:
+    """Its addresses on a network that this host is on, then its name. One that both have is a local bridge."""
+    own = [ipaddress.ip_interface(entry) for entry in own_interfaces()]
+    theirs = [ipaddress.ip_interface(entry).ip for entry in its_interfaces]
+    near = [ip for ip in theirs if any(ip in mine.network for mine in own) and all(ip != mine.ip for mine in own)]
+    return [*map(str, near), host]
+
+
+def dial(addresses: Sequence[str], port: int, token: str, rank: int) -> Link | None:
+    for address in addresses:
+        try:
+            link = Link(socket.create_connection((address, port), timeout=_HANDSHAKE_SECONDS))
+        except OSError:
+            continue
+        link.send(rank=rank, proof=proof(token, rank))
+        with suppress(OSError):
+            if any(proves(answer, token, "hub") for answer in link.receive()):
+                return link
+        link.socket.close()
+    return None

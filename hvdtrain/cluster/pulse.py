@@ -1,0 +1,41 @@
+"""The signs of life that a rank's main thread leaves for the watchdog."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+
+class Beat(NamedTuple):
+    ticks: int  # rises with any progress
+    arrivals: int  # at collectives. When all ranks stand still, the one with the fewest is holding up the rest
+    activity: str
+    is_slow: bool
+
+
+class Pulse:
+    def __init__(self) -> None:
+        self._ticks = self._arrivals = 0
+        self.last_tick = time.monotonic()
+        self._activity = ("starting", True)
+        self.arrivals_in_graph: Callable[[], int] = lambda: 0
+
+    def tick(self) -> None:
+        self._ticks += 1
+        self.last_tick = time.monotonic()
+
+    def arrive(self) -> None:
+        self._arrivals += 1
+        self.tick()
+
+    @contextmanager
+    def doing(self, activity: str, slow: bool = False) -> Iterator[None]:
+        """A slow activity, such as compiling or saving, gets the longer time limit."""
+        outer, self._activity = self._activity, (activity, slow)
+        self.tick()
+        yield  # after an error the activity stays, for the report
+        self.tick()
+        self._activity = outer
+
+    def beat(self) -> Beat:
+        return Beat(self._ticks, self._arrivals + self.arrivals_in_graph(), *self._activity)

@@ -1,0 +1,217 @@
+"""Ends a job whose rank has failed, died, hung or frozen, with one message that names that rank.
+
+Each rank runs a thread that reports to rank 0's over TCP, so nothing depends on the collectives or on a shared
+folder. Rank 0's thread judges all ranks; the others judge rank 0.
+"""
+
+import os
+import queue
+import secrets
+import selectors
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from typing import Any, NoReturn
+
+from hvdtrain.cluster.connect import Cluster
+from hvdtrain.cluster.links import Link, dial, own_interfaces, proof, proves, routes_to
+from hvdtrain.cluster.monitor import Monitor, Patience, Verdict, disappearance, name_rank, silence
+from hvdtrain.cluster.pulse import Beat
+from hvdtrain.errors import ERROR_PREFIX, EXIT_FAILED, HvdtrainError
+from hvdtrain.terminal import say, warn
+
+_BEAT_SECONDS = 0.5
+_ECHO_SECONDS = 5  # a collective that fails is usually the echo of a peer's failure, which should be heard first
+_LAST_WORDS_SECONDS = 30
+_MAX_STRANGERS = 64
+
+
+class Watchdog:
+    """A context for all of a rank's work. With several ranks, an error inside it ends the process."""
+
+    def __init__(self, cluster: Cluster, patience: Patience) -> None:
+        self.on_failure: Callable[[Verdict], None] = lambda verdict: None
+        self._cluster, self._patience = cluster, patience
+        self._hosts = cluster.allgather(cluster.host)
+        self._own_failures: queue.SimpleQueue[Verdict] = queue.SimpleQueue()
+        self._leaving = threading.Event()
+        self._selector = selectors.DefaultSelector()
+        self._peers: dict[Link, int] = {}
+        self._token = cluster.broadcast(secrets.token_hex(16))
+        self._monitor = Monitor(self._hosts, patience, time.monotonic())
+        self._hub: Link | None = None
+
+    def __enter__(self) -> "Watchdog":
+        cluster, port = self._cluster, 0
+        if cluster.rank == 0 and cluster.size > 1:
+            address = "127.0.0.1" if cluster.local_size == cluster.size else ""
+            listener = socket.create_server((address, int(os.environ.get("HVDTRAIN_WATCHDOG_PORT", 0))), backlog=1024)
+            self._selector.register(listener, selectors.EVENT_READ)
+            port = listener.getsockname()[1]
+        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+        port, interfaces = cluster.broadcast((port, own_interfaces()))
+        if cluster.rank > 0:
+            is_near = cluster.local_size == cluster.size or self._hosts[0] == cluster.host
+            addresses = ["127.0.0.1"] * is_near + routes_to(self._hosts[0], interfaces) * (
+                cluster.local_size < cluster.size
+            )
+            if hub := dial(addresses, port, self._token, cluster.rank):
+                self._hub = hub
+                self._selector.register(hub.socket, selectors.EVENT_READ, hub)
+            else:
+                warn(
+                    f"{name_rank(cluster.rank, self._hosts)} cannot reach the watchdog on {self._hosts[0]}, port "
+                    f"{port}, so a hang may name the wrong rank. Set HVDTRAIN_WATCHDOG_PORT to a port that is open."
+                )
+        self._thread.start()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is not None and self._cluster.size > 1:
+            if "horovod" in str(error).lower() and not isinstance(error, HvdtrainError):
+                time.sleep(_ECHO_SECONDS)
+            self._own_failures.put(self._describe(error))
+            self._thread.join()
+            self._end(self._describe(error), speak=True)  # only if the thread itself has failed
+        if error is None:
+            self._cluster.allgather(None)  # nobody leaves while another may still fail
+        self._leaving.set()
+        self._thread.join()
+        for key in list(self._selector.get_map().values()):
+            if key.data:
+                key.data.send(leaving=True)
+            key.fileobj.close()  # type: ignore[union-attr]
+        self._selector.close()
+        if error is not None:
+            self.on_failure(self._describe(error))
+
+    def _describe(self, error: BaseException) -> Verdict:
+        who = name_rank(self._cluster.rank, self._hosts)
+        if isinstance(error, HvdtrainError):
+            return Verdict(f"{who}: {error}" if self._cluster.size > 1 else str(error), error.exit_code)
+        # TensorFlow puts the cause of a graph's error on the last lines of a long message.
+        lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+        causes = [line for line in lines if "Error: " in line or "Exception: " in line]
+        cause = " ".join(causes[-1:] or lines[-2:])[:1000]
+        message = f"{who} failed while {self._cluster.pulse.beat().activity}: {type(error).__name__}: {cause}"
+        return Verdict(message, traceback="".join(traceback.format_exception(error))[-20_000:])
+
+    def _watch(self) -> None:
+        next_beat = heard_hub = time.monotonic()
+        while not self._leaving.is_set():
+            asleep_since = time.monotonic()
+            ready = self._selector.select(0.1)
+            now = time.monotonic()
+            if ready or now - asleep_since > self._patience.silence_timeout / 2:
+                heard_hub = now
+            for key, _ in ready:
+                self._receive(key.data) if key.data else self._accept(key.fileobj)
+            if not self._own_failures.empty():
+                verdict = self._own_failures.get()
+                if self._hub is None:
+                    self._end(verdict, speak=True)
+                self._hub.send(failure=asdict(verdict))
+            if now >= next_beat:
+                next_beat = now + _BEAT_SECONDS
+                self._beat(now, now - heard_hub)
+
+    def _beat(self, now: float, hub_silent_for: float) -> None:
+        beat = self._cluster.pulse.beat()
+        if self._hub is not None:
+            self._hub.send(beat=beat)
+            if hub_silent_for > self._patience.silence_timeout:
+                self._end_without_hub(silence(0, self._hosts, self._patience))
+            return
+        self._monitor.hear(self._cluster.rank, beat, now)
+        if verdict := self._monitor.check(now):
+            self._end(verdict, speak=True)
+        for link in self._peers:
+            link.send(alive=True)
+
+    def _accept(self, listener: Any) -> None:
+        with suppress(OSError):
+            link = Link(listener.accept()[0])
+            link.socket.settimeout(1)
+            self._selector.register(link.socket, selectors.EVENT_READ, link)
+        links = [key.data for key in self._selector.get_map().values() if key.data]
+        strangers = [link for link in links if link not in self._peers]
+        if len(strangers) > _MAX_STRANGERS + self._cluster.size:
+            self._drop(strangers[0])
+
+    def _receive(self, link: Link) -> None:
+        try:
+            messages = link.receive()
+        except OSError:
+            if link is self._hub:
+                self._end_without_hub(disappearance(0, self._hosts))
+            if link in self._peers:
+                self._end(disappearance(self._peers[link], self._hosts), speak=True)
+            return self._drop(link)
+        for message in messages:
+            if link is not self._hub and link not in self._peers:
+                if not proves(message, self._token, message.get("rank")):
+                    return self._drop(link)
+                self._peers[link] = message["rank"]
+                link.send(proof=proof(self._token, "hub"))
+            elif "beat" in message:
+                self._monitor.hear(self._peers[link], Beat(*message["beat"]), time.monotonic())
+            elif "failure" in message:
+                self._end(Verdict(**message["failure"]), speak=link is not self._hub)
+            elif "leaving" in message:
+                return self._drop(link)
+        return None
+
+    def _drop(self, link: Link) -> None:
+        with suppress(KeyError, ValueError):
+            self._selector.unregister(link.socket)
+        link.socket.close()
+        self._monitor.forget(self._peers.pop(link, -1))
+
+    def _end_without_hub(self, verdict: Verdict) -> NoReturn:
+        if self._cluster.rank > 1:
+            time.sleep(_ECHO_SECONDS)  # rank 1 speaks, if it is there
+        self._end(verdict, speak=True)
+
+    def _end(self, verdict: Verdict, speak: bool) -> NoReturn:
+        """The main thread may be inside a collective that never returns, so there is no unwinding."""
+        if not speak:
+            with suppress(OSError):  # the launcher kills everyone at the first exit, so let rank 0 finish
+                assert self._hub is not None
+                self._hub.socket.settimeout(_LAST_WORDS_SECONDS + 5)
+                while True:
+                    self._hub.receive()
+            os._exit(verdict.exit_code)
+        for link in self._peers:
+            link.send(failure=asdict(verdict))
+        with suppress(OSError):
+            sys.stdout.flush()
+            say(f"{verdict.traceback}{ERROR_PREFIX}{verdict.message}")
+        recorder = threading.Thread(target=self.on_failure, args=[verdict], daemon=True)  # the disk may be what hung
+        recorder.start()
+        recorder.join(_LAST_WORDS_SECONDS)
+        os._exit(verdict.exit_code)
+
+
+@contextmanager
+def joining_deadline(seconds: float) -> Iterator[None]:
+    """Until all ranks have joined there is no watchdog, and MPI would wait for a missing one for ever."""
+
+    def give_up() -> None:
+        say(
+            f"{ERROR_PREFIX}a rank on {socket.gethostname()} waited {seconds:g} s for the others to join. "
+            "`hvdtrain doctor` checks the hosts and the network between them."
+        )
+        os._exit(EXIT_FAILED)
+
+    timer = threading.Timer(seconds, give_up)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

@@ -1,0 +1,1 @@
+"""Which samples a step gets, and the pipeline that delivers them."""

@@ -1,0 +1,35 @@
+"""Inception-style random crops, drawn for a whole batch before any image is decoded."""
+
+import numpy as np
+
+from hvdtrain.strategy.table import Phase
+
+_ATTEMPTS = 10
+CROP_DRAWS = 2 * _ATTEMPTS + 3
+JPEG_RATIOS = (1, 2, 4, 8)
+
+
+def random_windows(sizes: np.ndarray, phase: Phase, draws: np.ndarray) -> np.ndarray:
+    """Rows of top, left, height, width. `crop_aspect` is relative to the output's own shape."""
+    image_height, image_width = sizes[:, :1].astype(float), sizes[:, 1:].astype(float)
+    narrowest, widest = np.array(phase.crop_aspect) * phase.image_size[1] / phase.image_size[0]
+    smallest, largest = phase.crop_area
+    area = image_height * image_width * (smallest + (largest - smallest) * draws[:, :_ATTEMPTS])
+    aspect = narrowest * (widest / narrowest) ** draws[:, _ATTEMPTS : 2 * _ATTEMPTS]
+    # After the attempts comes one that always fits: the largest central window of an allowed shape.
+    heights = np.hstack([np.sqrt(area / aspect), np.minimum(image_height, image_width / narrowest)]).round().clip(1)
+    widths = np.hstack([np.sqrt(area * aspect), np.minimum(image_width, image_height * widest)]).round().clip(1)
+    chosen = np.argmax((heights <= image_height) & (widths <= image_width), axis=1)[:, None]
+    extent = np.hstack([np.take_along_axis(heights, chosen, 1), np.take_along_axis(widths, chosen, 1)])
+    where = np.where(chosen == _ATTEMPTS, 0.5, draws[:, -3:-1])
+    return np.hstack([np.floor(where * (sizes - extent + 1)), extent]).astype(np.int32)
+
+
+def random_flips(phase: Phase, draws: np.ndarray) -> np.ndarray:
+    return (draws[:, -1] < 0.5) & phase.flip
+
+
+def jpeg_shrinks(extents: np.ndarray, output_size: tuple[int, int]) -> np.ndarray:
+    """For each window, the index of the largest of JPEG_RATIOS that leaves it at least as large as the output."""
+    spare = (extents // np.array(output_size)).min(axis=1)
+    return (np.searchsorted(JPEG_RATIOS, spare.clip(1), side="right") - 1).astype(np.int32)

@@ -1,0 +1,47 @@
+"""A contact sheet of what each phase really feeds the model."""
+
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageFont
+
+from hvdtrain.cluster.devices import import_tensorflow
+from hvdtrain.errors import InputError
+from hvdtrain.runs.job import open_job
+from hvdtrain.strategy.loading import stored_table
+from hvdtrain.strategy.pieces import Piece
+from hvdtrain.strategy.table import Table
+
+_COLUMNS, _TILE, _LINE, _GAP = 8, 160, 20, 6
+
+
+def write_contact_sheet(table: Table, data_dir: Path, out: Path, label_base: int | None = None) -> None:
+    if table.synthetic:
+        raise InputError(f"{table.place('synthetic')}: synthetic vectors have no pictures to preview.")
+    # One image a step, an epoch a phase: any table then fits any set, however small.
+    phases = [
+        phase | {"epoch": [index, index + 1], "batch_size": 1} for index, phase in enumerate(table.to_json()["phases"])
+    ]
+    job = open_job(stored_table(table.to_json() | {"ranks": 1, "phases": phases}), data_dir, label_base)
+    import_tensorflow()
+    from hvdtrain.input.training_batches import TrainingBatches
+
+    pitch, row_height = _TILE + _GAP, _TILE + 2 * _LINE + _GAP
+    sheet = Image.new("RGB", (_GAP + _COLUMNS * pitch, _GAP + len(phases) * row_height), "white")
+    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(13)
+    for phase, settings in zip(job.plan.phases, table.phases, strict=True):
+        top, (height, width) = _GAP + phase.index * row_height, settings.image_size
+        title = f"Phase {phase.index + 1}: epochs {settings.epoch[0]:g} to {settings.epoch[1]:g}, {height}x{width} px"
+        draw.text((_GAP, top), title, "black", font)
+        steps = range(phase.start_step, phase.end_step)[:_COLUMNS]
+        batches = TrainingBatches(job, [[Piece(0, 1)]] * len(phases), steps, threads=1)
+        for column in range(len(steps)):
+            batch, left, zoom = next(batches), _GAP + column * pitch, _TILE / max(height, width)
+            tile = Image.fromarray(batch.inputs[0].numpy())
+            size = (max(round(width * zoom), 1), max(round(height * zoom), 1))
+            sheet.paste(tile.resize(size, Image.Resampling.NEAREST), (left, top + _LINE))
+            draw.text((left, top + _LINE + _TILE), job.class_names[int(batch.labels[0])][:22], "dimgray", font)
+        batches.close()
+    try:
+        sheet.save(out)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{out}: cannot be written: {error}. Give a path that ends in .png or .jpg.") from error

@@ -1,0 +1,64 @@
+"""Random numbers as pure functions of a key and a position.
+
+Only 64-bit integer arithmetic is used, so no library upgrade can change a run's samples.
+"""
+
+from enum import IntEnum
+
+import numpy as np
+
+ORDER_VERSION = 1
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_FEISTEL_ROUNDS = 8
+
+
+class Stream(IntEnum):
+    """Keeps the draws for one purpose independent of those for another. The numbers are part of the format."""
+
+    ORDER = 1
+    CROP = 2
+    EFFECTS = 3
+    MIX = 4
+    MODEL = 5
+    SYNTHETIC = 6
+
+
+def _mix(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def key(*parts: int) -> np.uint64:
+    state = np.zeros(1, np.uint64)
+    for part in parts:
+        state = _mix(state + np.uint64(part) + _GOLDEN)
+    return state[0]
+
+
+def uniforms(stream_key: np.uint64, positions: np.ndarray, count: int) -> np.ndarray:
+    """`count` numbers strictly between 0 and 1 for each position."""
+    starts = _mix(stream_key + positions.astype(np.uint64) * _GOLDEN)
+    bits = _mix(starts[:, None] + np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN)
+    return ((bits >> np.uint64(12)) + 0.5) / 2.0**52
+
+
+def shuffled(seed: int, epoch: int, positions: np.ndarray, total: int) -> np.ndarray:
+    """The samples at `positions` of the epoch's permutation of `total`, found without building the permutation.
+
+    A Feistel network permutes the next even power of two; results past `total` go round again.
+    """
+    half = np.uint64(max(((total - 1).bit_length() + 1) // 2, 2))
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    round_keys = _mix(key(seed, Stream.ORDER, epoch) + np.arange(_FEISTEL_ROUNDS, dtype=np.uint64) * _GOLDEN)
+    result = positions.astype(np.uint64)
+    pending = np.arange(len(result))
+    while len(pending):
+        left, right = result[pending] >> half, result[pending] & mask
+        for round_key in round_keys:
+            left, right = right, left ^ (_mix(right + round_key) & mask)
+        result[pending] = (left << half) | right
+        pending = pending[result[pending] >= total]
+    return result.astype(np.int64)

@@ -1,0 +1,37 @@
+"""The one way that evaluation, prediction and the exported model cut and scale a picture."""
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.strategy.table import View
+
+_KERNELS = {"bilinear": "triangle", "bicubic": "keyscubic"}
+# Rectangular validation has few shapes, so that XLA compiles few, and none depends on the other images of a batch.
+_RECT_ASPECTS = np.array([2 / 3, 3 / 4, 1, 4 / 3, 3 / 2])
+
+
+def output_sizes(view: View, sizes: np.ndarray) -> np.ndarray:
+    """The height and width at which each picture is shown to the model."""
+    if view.crop != "rect":
+        return np.broadcast_to(np.array(view.image_size, np.int32), sizes.shape)
+    nearest = np.abs(np.log(sizes[:, 1:] / sizes[:, :1] / _RECT_ASPECTS)).argmin(axis=1)
+    stretch = np.stack([1 / _RECT_ASPECTS, _RECT_ASPECTS], axis=1).clip(1)[nearest]
+    longer = (np.array(view.image_size) * stretch / 8).round() * 8
+    return np.where(stretch > 1, longer.clip(view.image_size), view.image_size).astype(np.int32)
+
+
+def show(view: View, image: tf.Tensor, size: tuple[int, int]) -> tf.Tensor:
+    """Crops the centre of a uint8 image and scales it to `size` in one antialiased pass."""
+    source, target = tf.cast(tf.shape(image)[:2], tf.float32), tf.constant(size, tf.float32)
+    scale = target / source / view.crop_fraction
+    if view.crop != "squash":
+        scale = tf.fill([2], tf.reduce_max(scale))
+    scaled = tf.raw_ops.ScaleAndTranslate(
+        images=image[None],
+        size=size,
+        scale=scale,
+        translation=(target - source * scale) / 2,
+        kernel_type=_KERNELS[view.interpolation],
+        antialias=True,
+    )
+    return tf.ensure_shape(tf.saturate_cast(scaled[0] + 0.5, tf.uint8), (*size, 3))

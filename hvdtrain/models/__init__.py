@@ -1,0 +1,1 @@
+"""Architectures, made of stock Keras layers only, and pretrained weights for them."""

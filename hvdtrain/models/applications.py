@@ -1,0 +1,43 @@
+"""The models of `keras.applications`."""
+
+import inspect
+import sys
+from typing import Any
+
+import keras
+import numpy as np
+
+from hvdtrain.errors import InputError
+from hvdtrain.models.spec import ModelSpec, Normalisation
+
+_FIXED_SIZE_FAMILIES = ("VGG",)  # they flatten their last feature map
+
+
+def application_names() -> list[str]:
+    return [name for name, value in vars(keras.applications).items() if inspect.isfunction(value)]
+
+
+def application(spec: ModelSpec, **changes: Any) -> keras.Model:
+    is_fixed = spec.name.startswith(_FIXED_SIZE_FAMILIES)
+    if is_fixed and None in spec.input_shape:
+        raise InputError(
+            f"model {spec.name} takes one fixed image size, and the table has several. "
+            "Give every phase and eval the same image_size, or choose a model with global pooling."
+        )
+    images = keras.Input(spec.input_shape if is_fixed else (None, None, 3), name="images")
+    arguments = {"weights": None, "classes": spec.classes, "classifier_activation": None} | spec.options | changes
+    try:
+        return getattr(keras.applications, spec.name)(input_tensor=images, **arguments)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"model {spec.name} cannot be built: {error}") from error
+
+
+def application_normalisation(name: str) -> Normalisation:
+    """Every family's `preprocess_input` is affine: black and the three primaries reveal it."""
+    preprocess = sys.modules[getattr(keras.applications, name).__module__].preprocess_input
+    pixels = np.vstack([np.zeros(3), 255 * np.eye(3)]).astype(np.float32)
+    outputs = np.asarray(preprocess(pixels.reshape(4, 1, 1, 3)), dtype=float).reshape(4, 3)
+    bgr = bool(outputs[1, 0] == outputs[0, 0])
+    black, *primaries = outputs[:, ::-1] if bgr else outputs
+    std = 255 / np.diag(primaries - black)
+    return Normalisation(tuple((0 - black * std).round(3).tolist()), tuple(std.round(3).tolist()), bgr)

@@ -1,0 +1,111 @@
+"""Pretrained weights from any source, under our tensor names and with the preprocessing they were trained with."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import keras
+import numpy as np
+
+from hvdtrain.errors import InputError
+from hvdtrain.models import hub
+from hvdtrain.models.applications import application, application_names, application_normalisation
+from hvdtrain.models.imagenet import class_names_for
+from hvdtrain.models.registry import build_model
+from hvdtrain.models.resnet import BLUR_SUFFIX
+from hvdtrain.models.spec import ModelSpec
+from hvdtrain.models.tensors import check_fit, head_of, tensors_of
+from hvdtrain.runs.checkpoint import Checkpoint
+from hvdtrain.runs.checkpoint_store import open_checkpoints
+from hvdtrain.strategy.loading import stored_table
+from hvdtrain.strategy.table import View
+from hvdtrain.terminal import say
+
+_KERAS_VIEW = View(image_size=(224, 224), crop="center", crop_fraction=0.875)
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    source: str
+    spec: ModelSpec
+    tensors: dict[str, np.ndarray]
+    view: View
+    precision: str = "fp32"
+
+
+def from_checkpoint(checkpoint: Checkpoint, source: str) -> Pretrained:
+    state = checkpoint.state
+    spec, view = ModelSpec.from_json(state.model), stored_table(state.table).eval.view()
+    return Pretrained(source, spec, checkpoint.weights_for_use(), view, state.precision)
+
+
+def load_pretrained(source: str, target: ModelSpec | None = None) -> Pretrained:
+    """Keras's weight files do not say which model they are for, so those need a `target`."""
+    path = Path(source).expanduser()
+    if source == "keras" or path.suffix in (".h5", ".keras"):
+        if target is None:
+            raise InputError(f"--pretrained {source}: give --model too, to say which model these weights are for.")
+        return _from_keras(source, target)
+    if path.is_dir() and not (path / hub.WEIGHTS_FILE).exists():
+        return from_checkpoint(next(open_checkpoints(path)), source)
+    spec, tensors, view = hub.read_resnet(source)
+    return Pretrained(source, spec, tensors, view)
+
+
+def transplant(pretrained: Pretrained, model: keras.Model, spec: ModelSpec) -> dict[str, np.ndarray]:
+    """The model's tensors, all from `pretrained` but for a head that has to be new."""
+    own = tensors_of(model)
+    old = pretrained.spec
+    new_parts = ["embedding/"] if old.embedding != spec.embedding else []
+    if new_parts or old.classes != spec.classes or _are_other_classes(old, spec):
+        new_parts.append(head_of(model)[0])
+        say(f"{pretrained.source} has another head ({old.classes} classes): starting a new one for {spec.classes}.")
+
+    def carried(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        is_constant = f"{BLUR_SUFFIX}/kernel"
+        return {k: v for k, v in tensors.items() if not k.startswith(tuple(new_parts)) and not k.endswith(is_constant)}
+
+    check_fit(carried(own), carried(pretrained.tensors), f"pretrained {pretrained.source}")
+    return own | carried(pretrained.tensors)
+
+
+def _are_other_classes(old: ModelSpec, new: ModelSpec) -> bool:
+    """Classes that are only numbered may be any."""
+    named = [spec for spec in (old, new) if not all(name.isdecimal() for name in spec.class_names)]
+    return len(named) == 2 and old.class_names != new.class_names
+
+
+def _from_keras(source: str, target: ModelSpec) -> Pretrained:
+    is_application = target.name in application_names()
+    spec = replace(target, class_names=class_names_for(1000), embedding=None)
+    if is_application:
+        spec = replace(spec, normalisation=application_normalisation(target.name))
+    view = (
+        _KERAS_VIEW if None in spec.input_shape else _KERAS_VIEW.model_copy(update={"image_size": spec.input_shape[:2]})
+    )
+    if source == "keras":
+        if not is_application:
+            raise InputError(f"pretrained: keras needs a keras.applications model such as ResNet50, not {target.name}.")
+        try:
+            return Pretrained(source, spec, tensors_of(application(spec, weights="imagenet")), view)
+        except Exception as error:  # Keras raises a bare Exception for a failed download
+            raise InputError(
+                f"Keras's ImageNet weights for {target.name} cannot be loaded: {error} "
+                "On a host with no internet, give the path of the weights file instead."
+            ) from error
+    if not Path(source).expanduser().is_file():
+        raise InputError(f"pretrained {source}: there is no such file.")
+    # A weights file does not describe its head: it may be ImageNet's, the table's own, or left out.
+    candidates = [
+        (spec, lambda: build_model(spec)),
+        (replace(target, normalisation=spec.normalisation), lambda: build_model(target)),
+        *[(replace(spec, class_names=()), lambda: application(spec, include_top=False))] * is_application,
+    ]
+    problems = []
+    for candidate, build in candidates:
+        try:
+            model = build()
+            model.load_weights(Path(source).expanduser())
+            return Pretrained(source, candidate, tensors_of(model), view)
+        except (ValueError, OSError, KeyError) as error:
+            problems.append(" ".join(str(error).split())[:400])
+    raise InputError(f"pretrained {source} does not fit model {target.name}: {problems[0]}")

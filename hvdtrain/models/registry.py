@@ -1,0 +1,126 @@
+"""From a table's `model` to a Keras model that returns logits."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import keras
+
+from hvdtrain.errors import InputError, did_you_mean
+from hvdtrain.models.applications import application, application_names
+from hvdtrain.models.mlp import mlp
+from hvdtrain.models.resnet import RESNETS
+from hvdtrain.models.spec import ModelSpec
+from hvdtrain.models.tensors import head_of, walk
+
+MODELS: dict[str, Callable[[ModelSpec], keras.Model]] = {**RESNETS, "mlp": mlp}
+
+_POLICIES = {"fp32": "float32", "fp16": "mixed_float16", "bf16": "mixed_bfloat16"}
+
+
+def canonical_name(name: str) -> str:
+    """`resnet50` is ours and `ResNet50` is Keras's; where only one exists, case does not matter."""
+    known = [*MODELS, *application_names()]
+    if ":" in name or name in known:
+        return name
+    by_letters = {other.lower(): other for other in reversed(known)}
+    if match := by_letters.get(name.lower().replace("-", "").replace("_", "")):
+        return match
+    raise InputError(
+        f"unknown model {name!r}.{did_you_mean(name, by_letters)} Use one of {', '.join(MODELS)}, "
+        "a name from keras.applications, or package.module:function."
+    )
+
+
+def build_model(spec: ModelSpec, precision: str = "fp32", seed: int = 0) -> keras.Model:
+    spec = replace(spec, name=canonical_name(spec.name))
+    if spec.blur_pool and spec.name not in RESNETS:
+        raise InputError(f"blur_pool applies to hvdtrain's own ResNets, not to {spec.name}.")
+    if spec.options and spec.name in MODELS:
+        raise InputError(f"model {spec.name} takes no model_options.")
+    keras.utils.set_random_seed(seed % 2**32)
+    previous_policy = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(_POLICIES[precision])
+    try:
+        model = MODELS.get(spec.name, _users_model if ":" in spec.name else application)(spec)
+        _check_input(model, spec)
+        _check_output(model, spec)
+        if spec.embedding:
+            model = _with_embedding(model, spec)
+    finally:
+        keras.config.set_dtype_policy(previous_policy)
+    for _, layer in walk(model):
+        if isinstance(layer, keras.layers.BatchNormalization):
+            layer.momentum = layer.momentum if spec.bn_momentum is None else spec.bn_momentum
+            layer.epsilon = spec.bn_epsilon or layer.epsilon
+    return model
+
+
+def features_of(model: keras.Model) -> keras.KerasTensor | None:
+    """What the classifier sees, as a vector; None if the model hides it."""
+    _, head = head_of(model)
+    if head not in model.layers or not getattr(model, "inputs", None):
+        return None
+    features = head._inbound_nodes[-1].input_tensors[0]
+    if len(features.shape) == 2:
+        return features
+    return keras.layers.GlobalAveragePooling2D(name="pooled_features")(features)
+
+
+def _with_embedding(model: keras.Model, spec: ModelSpec) -> keras.Model:
+    if (features := features_of(model)) is None:
+        raise InputError(f"embedding needs the classifier to be a layer of the model itself; {spec.name} nests it.")
+    embedding = keras.layers.Dense(spec.embedding, name="embedding")(features)
+    logits = keras.layers.Dense(spec.classes, name=head_of(model)[1].name)(embedding)
+    return keras.Model(model.inputs[0], logits, name=model.name)
+
+
+def _users_model(spec: ModelSpec) -> keras.Model:
+    module_name, _, function_name = spec.name.partition(":")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # `python -m hvdtrain` looks there, so the `hvdtrain` script must too
+    try:
+        function = getattr(importlib.import_module(module_name), function_name)
+        inspect.signature(function).bind(spec.classes, **spec.options)
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"model {spec.name}: {error}. It should name a function(classes, **model_options) in a module that is "
+            "in the current folder or on PYTHONPATH."
+        ) from error
+    model = function(spec.classes, **spec.options)
+    if not isinstance(model, keras.Model):
+        raise InputError(f"model {spec.name} returned a {type(model).__name__}, not a keras.Model.")
+    if getattr(model, "inputs", None):
+        return model
+    inputs = keras.Input(spec.input_shape, name="inputs")
+    return keras.Model(inputs, model(inputs), name="model")
+
+
+def _check_input(model: keras.Model, spec: ModelSpec) -> None:
+    taken = tuple(model.inputs[0].shape[1:])
+    fits = len(taken) == len(spec.input_shape) and all(
+        side in (None, given) for side, given in zip(taken, spec.input_shape, strict=True)
+    )
+    if len(model.inputs) > 1 or not fits:
+        given = "several image sizes" if None in spec.input_shape else f"samples of shape {spec.input_shape}"
+        raise InputError(
+            f"model {spec.name} has the fixed input shape {taken}, and the table has {given}. Give every phase and "
+            "eval that image_size, or build the model on keras.Input((None, None, 3)) with global pooling."
+        )
+
+
+def _check_output(model: keras.Model, spec: ModelSpec) -> None:
+    shapes = [tuple(output.shape[1:]) for output in model.outputs]
+    if shapes != [(spec.classes,)] and (shapes, spec.classes) != ([(1,)], 2):
+        raise InputError(f"model {spec.name} has outputs of shape {shapes}, and the data has {spec.classes} classes.")
+    last = list(walk(model))[-1][1]
+    squashes = getattr(last, "activation", None) in (keras.activations.softmax, keras.activations.sigmoid)
+    if squashes or isinstance(last, keras.layers.Softmax):
+        raise InputError(f"model {spec.name} ends in a softmax or sigmoid. Remove it: the loss takes logits.")
+    if not model.trainable_weights:
+        raise InputError(f"model {spec.name} has no trainable weights.")
+    if any(weight.constraint for weight in model.weights):
+        raise InputError(f"model {spec.name} has weight constraints, which the trainer does not apply. Remove them.")

@@ -1,0 +1,47 @@
+"""Everything needed to build a run's model again and to feed it."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Normalisation:
+    """On 0-255 RGB pixels. With `bgr`, the channels are reversed afterwards."""
+
+    mean: tuple[float, ...] = (121, 115, 100)
+    std: tuple[float, ...] = (70, 68, 71)
+    bgr: bool = False
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str
+    class_names: tuple[str, ...]
+    input_shape: tuple[int | None, ...] = (None, None, 3)  # of a sample; a side is None where the table varies it
+    normalisation: Normalisation = Normalisation()
+    options: dict[str, Any] = field(default_factory=dict)
+    embedding: int | None = None
+    blur_pool: bool = False
+    bn_momentum: float | None = None
+    bn_epsilon: float | None = None
+
+    @property
+    def classes(self) -> int:
+        return len(self.class_names)
+
+    @property
+    def takes_images(self) -> bool:
+        return len(self.input_shape) == 3
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "ModelSpec":
+        stored = values["normalisation"]
+        typed = {
+            "class_names": tuple(values["class_names"]),
+            "input_shape": tuple(values["input_shape"]),
+            "normalisation": Normalisation(tuple(stored["mean"]), tuple(stored["std"]), stored["bgr"]),
+        }
+        return cls(**(values | typed))

@@ -1,0 +1,127 @@
+"""The checkpoints of a run folder: adding, pruning and finding them."""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from hvdtrain.atomic import PARTIAL_SUFFIX, sync_folder
+from hvdtrain.errors import HvdtrainError, InputError
+from hvdtrain.runs.checkpoint import FILES, STATE, Checkpoint, DamagedCheckpoint, read_checkpoint, write_checkpoint
+from hvdtrain.terminal import warn
+
+# A step is saved twice when a stop came before its evaluation. Nothing is overwritten: the second gets a suffix.
+_NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
+_SET_ASIDE = "damaged-"
+
+
+class CheckpointStore:
+    def __init__(self, run_dir: Path) -> None:
+        self.path = run_dir / "checkpoints"
+
+    def listing(self) -> list[tuple[int, Path]]:
+        """Oldest first."""
+        names = [match for entry in self.path.glob("step-*") if (match := _NAME.fullmatch(entry.name))]
+        names.sort(key=lambda match: (int(match[1]), int(match[2] or 0)))
+        return [(int(match[1]), self.path / match[0]) for match in names]
+
+    def add(self, checkpoint: Checkpoint, keep: int, keep_best: bool = True) -> Path:
+        """`keep` 0 keeps all. Older checkpoints go only once the new one is on disk."""
+        step = checkpoint.state.step
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            partial = self._partial_folder()
+            try:
+                write_checkpoint(checkpoint, partial)
+                sync_folder(partial)
+                partial.chmod(self.path.stat().st_mode)
+                final = partial.rename(self._free_name(step))
+            finally:
+                _delete(partial)
+            sync_folder(self.path)
+            self._prune(keep, checkpoint.state.best["step"] if checkpoint.state.best and keep_best else None)
+        except OSError as error:
+            raise HvdtrainError(
+                f"the checkpoint of step {step} cannot be written to {self.path}: {error.strerror}. "
+                "Earlier checkpoints are intact. Make room there, and run the same command again."
+            ) from error
+        return final
+
+    def newest_whole(self) -> tuple[Checkpoint | None, list[str]]:
+        """With what is wrong with each newer one."""
+        problems = []
+        for _, folder in reversed(self.listing()):
+            try:
+                return read_checkpoint(folder), problems
+            except DamagedCheckpoint as damage:
+                problems.append(str(damage))
+        return None, problems
+
+    def set_aside_after(self, step: int) -> None:
+        """For a run that continues from `step`: newer checkpoints would otherwise outlive the whole ones."""
+        for later, folder in self.listing():
+            if later > step:
+                folder.rename(tempfile.mkdtemp(prefix=f"{_SET_ASIDE}{folder.name}-", dir=self.path))
+
+    def remove_partial(self) -> None:
+        for folder in self.path.glob(f".*{PARTIAL_SUFFIX}"):
+            _delete(folder)
+
+    def clear(self) -> None:
+        for folder in [*(folder for _, folder in self.listing()), *self.path.glob(f"{_SET_ASIDE}step-*")]:
+            _delete(folder)
+        self.remove_partial()
+
+    def _partial_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(prefix=".", suffix=PARTIAL_SUFFIX, dir=self.path))
+
+    def _free_name(self, step: int) -> Path:
+        taken = [int(folder.suffix[1:] or 0) for saved, folder in self.listing() if saved == step]
+        return self.path / (f"step-{step:08}" + (f".{max(taken) + 1}" if taken else ""))
+
+    def _prune(self, keep: int, best_step: int | None) -> None:
+        listing = self.listing()
+        by_step = dict(listing)
+        kept = {*list(by_step.values())[-keep:], by_step.get(best_step or -1)}
+        for _, folder in listing:
+            if folder not in kept:
+                _delete(folder.rename(self._partial_folder()))  # a kill midway must not leave a damaged checkpoint
+
+
+def open_checkpoints(run: Path, which: str = "latest") -> Iterator[Checkpoint]:
+    """`run` is a run folder or one checkpoint's folder. `which` is latest, best, all or a step."""
+    if (run / STATE).exists():
+        yield read_checkpoint(run)
+        return
+    store = CheckpointStore(run)
+    by_step = dict(store.listing())
+    if not by_step:
+        raise InputError(f"{run}: has no checkpoints. Give a run's --log_dir, or one checkpoint's folder.")
+    if which == "all":
+        yield from map(read_checkpoint, by_step.values())
+        return
+    if which in ("latest", "best"):
+        newest, problems = store.newest_whole()
+        if newest is None:
+            raise InputError(f"{run}: no checkpoint is whole: {'; '.join(problems)}.")
+        for problem in problems:
+            warn(f"{problem}. Using the checkpoint of step {newest.state.step}.")
+        if which == "latest":
+            yield newest
+            return
+        if newest.state.best is None:
+            raise InputError(f"{run}: has not been evaluated yet, so no checkpoint is the best.")
+        which = str(newest.state.best["step"])
+    if not which.isdecimal() or int(which) not in by_step:
+        steps = ", ".join(map(str, by_step))
+        raise InputError(f"{run}: has no checkpoint {which!r}. Give latest, best or one of the steps {steps}.")
+    yield read_checkpoint(by_step[int(which)])
+
+
+def _delete(folder: Path) -> None:
+    """Only the files of a checkpoint: whatever else the user has put there stays."""
+    for file in [*(folder / name for name in FILES), *folder.glob(f".*{PARTIAL_SUFFIX}")]:
+        file.unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()

@@ -1,0 +1,44 @@
+"""Whether a job may continue from a checkpoint."""
+
+from pathlib import Path
+
+from hvdtrain.errors import InputError
+from hvdtrain.runs.checkpoint import RunState
+from hvdtrain.runs.job import Job
+from hvdtrain.strategy.changes import changes_to_the_past
+from hvdtrain.strategy.loading import stored_table
+from hvdtrain.strategy.plan import Plan
+
+
+def stored_plan(state: RunState) -> Plan:
+    table = stored_table(state.table)
+    if table.synthetic:
+        return Plan(table, table.synthetic.train)
+    return Plan(table, [state.data[f"{phase.data_dir}/{phase.prefix}"]["images"] for phase in table.phases])
+
+
+def check_can_resume(job: Job, state: RunState, log_dir: Path) -> None:
+    old = stored_plan(state)
+    changes = _changes_to_data(job, state, old) + changes_to_the_past(old, job.plan, state.step)
+    if changes:
+        raise InputError(
+            f"{log_dir} holds a run at step {state.step}, which this command would change:\n"
+            + "".join(f"  {change}\n" for change in changes)
+            + "Undo that to resume (its table is strategy.json there), choose another --log_dir, or give --clear_log."
+        )
+
+
+def _changes_to_data(job: Job, state: RunState, old: Plan) -> list[str]:
+    changes = []
+    if (classes := tuple(state.model["class_names"])) != job.class_names:
+        differing = sorted(set(classes) ^ set(job.class_names))[:3]
+        changes.append(f"classes: were {len(classes)}, now {len(job.class_names)} (not in both: {differing})")
+    used = [phase.settings for phase in old.phases if phase.start_step < state.step]
+    now = job.data_identity()
+    for source in dict.fromkeys(f"{part.data_dir}/{part.prefix}" for part in [*used, old.table.eval]):
+        if source in now and (was := state.data.get(source)) and was != now[source]:
+            described = [
+                f"{data['images']:,} images, fingerprint {data['fingerprint'][:12]}" for data in (was, now[source])
+            ]
+            changes.append(f"data {source}: was {described[0]}; now {described[1]}")
+    return changes

@@ -1,0 +1,113 @@
+"""Whether a job is alive in a run folder: a lock that dies with it, and a heartbeat for when locks cannot tell."""
+
+import errno
+import fcntl
+import json
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.errors import InputError
+
+LOCK, HEARTBEAT = ".hvdtrain.lock", "heartbeat.json"
+BEAT_SECONDS = 2
+STALE_SECONDS = 30
+
+
+class RunLock:
+    """Held by the one job that may write to a run folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._file = (folder / LOCK).open("a+")
+        # Two tries, since `hvdtrain status` holds the lock for an instant.
+        locked = _try_lock(self._file.fileno(), fcntl.LOCK_EX)
+        if locked is False:
+            time.sleep(1)
+            locked = _try_lock(self._file.fileno(), fcntl.LOCK_EX)
+        if locked is False or _still_beats(folder, locks_work=bool(locked)):
+            self._file.close()
+            beat = read_heartbeat(folder)
+            holder = f" (process {beat['pid']} on {beat['host']})" if beat else ""
+            raise InputError(f"{folder}: another job{holder} is running there. Stop it, or choose another --log_dir.")
+        self.token = secrets.token_hex(8)
+        self._file.truncate(0)
+        self._file.write(self.token)
+        self._file.flush()
+        self._released = threading.Event()
+        self._beating: threading.Thread | None = None
+
+    def start_heartbeat(self, describe: Callable[[], dict[str, Any]]) -> None:
+        def beat() -> None:
+            while True:
+                content = {"host": socket.gethostname(), "pid": os.getpid(), "time": time.time(), **describe()}
+                with suppress(OSError):  # a full disk is reported by the logs and checkpoints
+                    partial = self._folder / f".{HEARTBEAT}"
+                    partial.write_text(json.dumps(content))
+                    partial.replace(self._folder / HEARTBEAT)
+                if self._released.wait(BEAT_SECONDS):
+                    return
+
+        self._beating = threading.Thread(target=beat, name="heartbeat", daemon=True)
+        self._beating.start()
+
+    def release(self) -> None:
+        self._released.set()
+        if self._beating:
+            self._beating.join()
+        (self._folder / HEARTBEAT).unlink(missing_ok=True)
+        self._file.close()
+
+
+def lock_token(folder: Path) -> str | None:
+    """Equal on two hosts if they see the same folder."""
+    try:
+        return (folder / LOCK).read_text()
+    except OSError:
+        return None
+
+
+def read_heartbeat(folder: Path) -> dict[str, Any] | None:
+    try:
+        return json.loads((folder / HEARTBEAT).read_text())
+    except (OSError, ValueError):
+        return None
+
+
+def is_alive(folder: Path) -> bool:
+    try:
+        with (folder / LOCK).open() as file:
+            was_free = _try_lock(file.fileno(), fcntl.LOCK_SH)
+    except OSError:
+        was_free = None
+    return was_free is False or _recent_beat(folder, locks_work=bool(was_free)) is not None
+
+
+def _try_lock(descriptor: int, kind: int) -> bool | None:
+    """None where the file system has no locks, as Lustre may not."""
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except OSError as error:
+        return False if error.errno in (errno.EAGAIN, errno.EACCES) else None
+    return True
+
+
+def _recent_beat(folder: Path, locks_work: bool) -> dict[str, Any] | None:
+    """A free lock proves that a job of this host is dead. On some network file systems it says nothing of others."""
+    beat = read_heartbeat(folder)
+    if beat is None or time.time() - beat["time"] > STALE_SECONDS:
+        return None
+    return None if locks_work and beat["host"] == socket.gethostname() else beat
+
+
+def _still_beats(folder: Path, locks_work: bool) -> bool:
+    if (before := _recent_beat(folder, locks_work)) is None:
+        return False
+    time.sleep(3 * BEAT_SECONDS)
+    return read_heartbeat(folder) not in (before, None)

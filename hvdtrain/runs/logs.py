@@ -1,0 +1,63 @@
+"""hvd_train.txt and metrics.jsonl. Users' parsers read both, so their lines keep their form."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.atomic import write_atomically
+from hvdtrain.errors import HvdtrainError
+from hvdtrain.runs.folder import RunFolder
+
+Record = dict[str, Any]
+
+_LOGGED_STEP = re.compile(r"Log @(train|eval): .*?steps?@ *(\d+)")
+
+
+def metrics_line(record: Record) -> str:
+    """JSON has no NaN: it is written as null."""
+    finite = {key: None if isinstance(it, float) and not math.isfinite(it) else it for key, it in record.items()}
+    return json.dumps(finite) + "\n"
+
+
+def text_line(record: Record) -> str | None:
+    r = {key: math.nan if value is None else value for key, value in record.items()}
+    if r["kind"] == "train":
+        return (
+            f"Log @train: steps@{r['step']} epoch@{r['epoch']:.1f} im/s@{r['images_per_second']:.2f} "
+            f"loss@{r['loss']:.3f} total_loss@{r['total_loss']:.3f} lr@{r['lr']:.5f} bs@{r['batch_size']} "
+            f"sz@{r['image_size'][0]} top5@{r['top5']:.4f} tm@{r['seconds']:.2f}"
+        )
+    if r["kind"] == "eval":
+        return (
+            f"Log @eval: count@{r['number']:5d} step@{r['step']:5d} top1@{100 * r['top1']:6.3f} "
+            f"top5@{100 * r['top5']:6.2f} loss@{r['loss']:6.2f} time@{r['time']}"
+        )
+    return None
+
+
+def rewind_logs(folder: RunFolder, metrics: str) -> None:
+    """Makes both logs end where a checkpoint's `metrics` do, so that no step is repeated or missing."""
+    records = [json.loads(line) for line in metrics.splitlines()]
+    wanted = {(record["kind"], record["step"]): line for record in records if (line := text_line(record))}
+    old = folder.text_log.read_text(errors="replace").split("\n")[:-1] if folder.text_log.exists() else []
+    lines = []
+    for line in old:
+        if not (logged := _LOGGED_STEP.match(line)):
+            lines.append(line)
+        elif (key := (logged[1], int(logged[2]))) in wanted:
+            lines.append(wanted.pop(key))
+    write_atomically(folder.text_log, "".join(line + "\n" for line in [*lines, *wanted.values()]))
+    write_atomically(folder.metrics, metrics)
+
+
+def append(path: Path, text: str) -> None:
+    try:
+        with path.open("a", errors="backslashreplace") as file:
+            file.write(text)
+    except OSError as error:
+        raise HvdtrainError(
+            f"{path} cannot be written: {error.strerror}. Checkpoints are intact. "
+            "Make room there, and run the same command again."
+        ) from error

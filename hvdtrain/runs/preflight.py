@@ -1,0 +1,50 @@
+"""The checks that need no TensorFlow and no other rank."""
+
+import tempfile
+import time
+from pathlib import Path
+
+from hvdtrain.errors import InputError
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.job import open_job
+from hvdtrain.runs.options import DEFAULT_LOG_DIR, TrainOptions
+from hvdtrain.strategy.loading import load_table
+from hvdtrain.strategy.overrides import override, settle_ranks
+from hvdtrain.strategy.pieces import splits_for
+from hvdtrain.strategy.table import Table
+
+
+def table_of(options: TrainOptions) -> Table:
+    return override(load_table(options.strategy), options)
+
+
+def log_dir_of(options: TrainOptions, ranks: int) -> Path:
+    """A synthetic table is a smoke test, so that by default each start gets a folder of its own."""
+    pattern = options.log_dir
+    if pattern is None and options.model_dir and "://" not in options.model_dir:
+        pattern = Path(options.model_dir)
+    if pattern is None:
+        stamped = Path("runs", Path(options.strategy).stem + "-{time}-np{ranks}")
+        pattern = stamped if load_table(options.strategy).synthetic else DEFAULT_LOG_DIR
+    if pattern.parts[:1] in (("s3:",), ("gs:",)):
+        raise InputError(f"--log_dir {pattern}: must be a local or mounted folder, not a bucket's address.")
+    filled = str(pattern).replace("{time}", time.strftime("%Y%m%d-%H%M%S")).replace("{ranks}", str(ranks))
+    return Path(filled).expanduser()
+
+
+def check_writable(log_dir: Path) -> None:
+    """Leaves nothing behind."""
+    try:
+        nearest = next(folder for folder in (log_dir.absolute(), *log_dir.absolute().parents) if folder.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise InputError(f"--log_dir {log_dir}: cannot be written: {error.strerror}. Choose another.") from error
+
+
+def check(options: TrainOptions, ranks: int, check_data: bool = True) -> None:
+    log_dir = log_dir_of(options, ranks)
+    first_start = None if options.clear_log else RunFolder(log_dir).settled_ranks()
+    table = settle_ranks(table_of(options), ranks, options.num_gpus, first_start)
+    if check_data:
+        splits_for(open_job(table, options.data_dir, options.label_base).plan, ranks)
+    check_writable(log_dir)

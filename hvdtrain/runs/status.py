@@ -1,0 +1,32 @@
+"""Tells running, stalled, stopped, failed and done apart, from the run folder alone."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.errors import InputError
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.liveness import BEAT_SECONDS, is_alive, read_heartbeat
+
+_SILENT_SECONDS = 5 * BEAT_SECONDS
+
+
+def run_status(path: Path) -> dict[str, Any]:
+    """The summary, with its status and step brought up to date, and a `detail` for people."""
+    alive, beat = is_alive(path), read_heartbeat(path)
+    summary = RunFolder(path).read_summary()  # last, so that a job that ends just now does not look killed
+    if not summary and not alive:
+        raise InputError(f"{path}: is not a run folder: it has no summary.json. Give a run's --log_dir.")
+    if not alive:
+        if summary["status"] != "running":
+            return summary | {"detail": summary.get("error") or summary.get("reason") or ""}
+        step = beat["step"] if beat else summary["step"]
+        return summary | {"status": "failed", "step": step, "detail": "the job was killed, or its host was lost"}
+    if beat is None:
+        return summary | {"status": "running", "step": summary.get("step", 0), "detail": "starting"}
+    status, detail = "running", f"{beat['activity']} on {beat['host']}"
+    if (silent := time.time() - beat["time"]) > _SILENT_SECONDS:
+        status, detail = "stalled", f"rank 0 on {beat['host']} has been silent for {silent:.0f} s"
+    elif beat["idle_seconds"] > beat["stalled_after"]:
+        status, detail = "stalled", f"no progress for {beat['idle_seconds']:.0f} s while {beat['activity']}"
+    return summary | {"status": status, "step": beat["step"], "detail": detail}

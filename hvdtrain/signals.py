@@ -1,0 +1,30 @@
+"""Turns TERM, INT and USR1 into a note that training reads. Light, so that it is in place before any slow import."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_received: list[str] = []
+
+
+def received_signal() -> str | None:
+    return _received[0] if _received else None
+
+
+@contextmanager
+def noting_stop_signals(then_ignore: bool = False) -> Iterator[None]:
+    """`then_ignore` is for a process that is about to exit, whose exit code a late signal must not replace."""
+
+    def note(number: int, frame: object) -> None:
+        _received.append(signal.Signals(number).name)
+
+    is_allowed = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, note) for number in _STOP_SIGNALS if is_allowed}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_IGN if then_ignore else handler)
+        _received.clear()

@@ -1,0 +1,48 @@
+"""Makes sure, before step 0, that all ranks are about to run the same job."""
+
+from importlib.metadata import version
+from typing import Any
+
+from hvdtrain.cluster.connect import Cluster
+from hvdtrain.errors import InputError
+from hvdtrain.runs.job import Job
+from hvdtrain.runs.options import TrainOptions
+from hvdtrain.version import VERSION
+
+# Flags that decide when the ranks meet.
+_SHARED_FLAGS = (
+    "bucket_mb",
+    "log_samples",
+    "max_steps",
+    "save_checkpoints_steps",
+    "target_top1",
+    "target_top5",
+)
+
+
+def check_ranks_agree(cluster: Cluster, job: Job, options: TrainOptions) -> None:
+    import keras
+    import tensorflow as tf
+
+    facts = {
+        "version of": {"hvdtrain": VERSION, "TensorFlow": tf.__version__, "Keras": keras.__version__},
+        "device": "GPU" if cluster.device.is_gpu else "CPU",
+        "table": job.table.to_json(),
+        "data": job.data_identity(),
+        "flag": {f"--{flag}": getattr(options, flag) for flag in _SHARED_FLAGS},
+    }
+    if cluster.size > 1:
+        facts["version of Horovod"] = version("horovod")
+    (first_host, first), *others = cluster.allgather((cluster.host, _flatten(facts)))
+    for rank, (host, theirs) in enumerate(others, 1):
+        if differing := [name for name in first | theirs if first.get(name) != theirs.get(name)]:
+            listed = "; ".join(f"{name} is {theirs.get(name)}, not {first.get(name)}" for name in differing[:5])
+            raise InputError(f"rank {rank} on {host} differs from rank 0 on {first_host}: {listed}.")
+
+
+def _flatten(value: Any, name: str = "") -> dict[str, Any]:
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        value = dict(enumerate(value, 1))
+    if not isinstance(value, dict):
+        return {name.strip(): value}
+    return {path: leaf for key, inner in value.items() for path, leaf in _flatten(inner, f"{name} {key}").items()}

@@ -1,0 +1,43 @@
+"""Opens a job's data on every host, staged or warmed where that is asked for."""
+
+import threading
+import time
+from contextlib import suppress
+
+from hvdtrain.cluster.connect import Cluster
+from hvdtrain.datasets.staging import stage, warm
+from hvdtrain.errors import InputError
+from hvdtrain.runs.job import Job, open_job
+from hvdtrain.runs.options import TrainOptions
+from hvdtrain.strategy.table import Table
+from hvdtrain.training.stopping import StopRequests
+
+_SECONDS_WORTH_INTERRUPTING = 5  # a shorter start-up runs on to a checkpoint
+
+
+def open_data(table: Table, options: TrainOptions, cluster: Cluster, stop: StopRequests, first_step: int) -> Job:
+    started = time.monotonic()
+
+    def on_progress() -> None:
+        cluster.pulse.tick()
+        if time.monotonic() - started > _SECONDS_WORTH_INTERRUPTING:
+            stop.leave_if_wanted()
+
+    data_dir = options.data_dir
+    if options.stage_dir and not table.synthetic:
+        with cluster.pulse.doing("staging the data", slow=True):
+            own = stage(data_dir, table.folders(), options.stage_dir, on_progress) if cluster.local_rank == 0 else None
+            data_dir = next(folder for folder in cluster.allgather(own) if folder)
+    with cluster.pulse.doing("indexing the data", slow=True):
+        job = open_job(table, data_dir, options.label_base, on_progress)
+    if options.warm and not options.stage_dir and cluster.local_rank == 0:
+        threading.Thread(target=_warm, args=(job, first_step), name="warm", daemon=True).start()
+    return job
+
+
+def _warm(job: Job, first_step: int) -> None:
+    """In the order of need, while the model is built and compiled."""
+    splits = [job.training_split(phase) for phase in job.plan.phases if phase.end_step > first_step]
+    splits.insert(1, job.splits.get((job.table.eval.data_dir, job.table.eval.prefix)))
+    with suppress(InputError):  # training meets the same fault, and reports it
+        warm(dict.fromkeys(shard for split in splits if split for shard in split.shards))

@@ -1,0 +1,88 @@
+"""Scores a model, counting every image once on any number of ranks."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.cluster.connect import Cluster
+from hvdtrain.input.evaluation_batches import EvaluationSet
+from hvdtrain.training.network import Network
+from hvdtrain.training.objective import class_logits, cross_entropy, label_ranks
+from hvdtrain.training.state import Weights
+
+_BATCHES_BETWEEN_STOP_CHECKS = 4
+_WORST_CLASSES = 10
+
+
+@dataclass(frozen=True)
+class Scores:
+    """For each image."""
+
+    labels: np.ndarray
+    losses: np.ndarray
+    ranks: np.ndarray
+
+    def summary(self) -> dict[str, Any]:
+        loss = math.fsum(self.losses) / len(self.losses) if np.isfinite(self.losses).all() else None
+        top1, top5 = (float(np.mean(self.ranks < k)) for k in (1, 5))
+        return {"count": len(self.labels), "top1": top1, "top5": top5, "loss": loss}
+
+    def worst_classes(self, names: Sequence[str]) -> list[dict[str, Any]]:
+        counts = np.bincount(self.labels)
+        hits = np.bincount(self.labels, self.ranks < 1)
+        worst = sorted(np.flatnonzero(counts), key=lambda label: hits[label] / counts[label])[:_WORST_CLASSES]
+        return [{"name": names[it], "count": int(counts[it]), "top1": float(hits[it] / counts[it])} for it in worst]
+
+
+class Evaluator:
+    def __init__(
+        self, network: Network, data: EvaluationSet, cluster: Cluster, xla: bool, label_map: np.ndarray | None = None
+    ) -> None:
+        """`label_map` gives the model's class for each of the data's, where they differ."""
+        self._network, self._data, self._cluster, self._xla, self._label_map = network, data, cluster, xla, label_map
+        self._own = data.batches[cluster.rank :: cluster.size]
+        self._function = tf.function(self._score, jit_compile=xla, autograph=network.needs_autograph)
+        self._graphs: dict[tuple[int | None, ...], Any] = {}
+
+    def rehearse(self, weights: Weights) -> None:
+        for shape in {batch.sample_shape for batch in self._own}:
+            size = max(len(batch.indices) for batch in self._own if batch.sample_shape == shape)
+            inputs = tf.zeros((size, *shape), tf.uint8 if self._network.spec.takes_images else tf.float32)
+            self._run(weights, inputs, tf.zeros(size, tf.int32)).numpy()
+            self._cluster.pulse.tick()
+
+    def evaluate(self, weights: Weights, wants_to_stop: Callable[[], bool] = lambda: False) -> Scores | None:
+        """None if any rank wanted to stop before the end."""
+        cluster, results = self._cluster, []
+        batches = self._data.read(self._own, cluster.device.cores, cluster.device.name)
+        for turn in range(math.ceil(len(self._data.batches) / cluster.size)):
+            if turn % _BATCHES_BETWEEN_STOP_CHECKS == 0 and any(cluster.allgather(wants_to_stop())):
+                return None
+            if batch := next(batches, None):
+                labels = batch.labels if self._label_map is None else tf.gather(self._label_map, batch.labels)
+                results.append((batch.indices, labels, self._run(weights, batch.inputs, labels)))
+            cluster.pulse.tick()
+        own = [np.vstack([indices, labels, np.asarray(rows)[:, : len(labels)]]) for indices, labels, rows in results]
+        indices, labels, losses, ranks = np.hstack([rows for share in cluster.allgather(own) for rows in share])
+        expected = sum(len(batch.indices) for batch in self._data.batches)
+        if not np.array_equal(np.sort(indices), np.arange(expected)):
+            raise RuntimeError(f"evaluation did not see each of the {expected} images exactly once")
+        return Scores(labels.astype(int), losses, ranks)
+
+    def _run(self, weights: Weights, inputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        if self._xla and (missing := self._data.batch_size - len(labels)):  # padding is cheaper than compiling
+            inputs, labels = (tf.pad(it, [[0, missing]] + [[0, 0]] * (it.shape.rank - 1)) for it in (inputs, labels))
+        flats = tf.nest.map_structure(tf.convert_to_tensor, weights)
+        shape = tuple(inputs.shape) if self._xla else (None, *self._network.spec.input_shape)
+        if shape not in self._graphs:
+            specs = tf.TensorSpec(shape, inputs.dtype), tf.TensorSpec(shape[:1], tf.int32)
+            self._graphs[shape] = self._function.get_concrete_function(flats, *specs)
+        return self._graphs[shape](flats, inputs, labels)
+
+    def _score(self, weights: Weights, inputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        logits = class_logits(self._network.logits(inputs, *weights))
+        return tf.stack([cross_entropy(logits, labels), label_ranks(logits, labels)])

@@ -1,0 +1,41 @@
+"""One start of a job, from joining the other ranks to the last word in summary.json."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from hvdtrain.cluster.connect import connect
+from hvdtrain.cluster.environment import launched_rank, launched_size
+from hvdtrain.cluster.monitor import Patience
+from hvdtrain.cluster.watchdog import Watchdog, joining_deadline
+from hvdtrain.runs import preflight
+from hvdtrain.runs.clock import Clock
+from hvdtrain.runs.options import TrainOptions
+
+if TYPE_CHECKING:
+    from hvdtrain.training.journal import Callback
+
+_JOIN_SECONDS = 300
+
+
+def train(options: TrainOptions, callback: "Callback | None" = None) -> tuple[dict[str, Any], int]:
+    """Returns the summary and the exit code. Call it inside `noting_stop_signals`."""
+    clock = Clock()
+    table = preflight.table_of(options)
+    if launched_rank() == 0:
+        preflight.check_writable(preflight.log_dir_of(options, launched_size()))
+    if options.verbosity > 1:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0")
+    with joining_deadline(max(options.hang_timeout, _JOIN_SECONDS)):
+        cluster = connect(options)
+        watchdog = Watchdog(cluster, Patience(options.hang_timeout, options.slow_timeout))
+
+    from hvdtrain.training.run import Run  # only now may TensorFlow be imported
+
+    with ExitStack() as cleanup, watchdog:
+        options = replace(options, log_dir=cluster.broadcast(preflight.log_dir_of(options, cluster.size)))
+        run = Run(options, cluster, clock, callback, cleanup)
+        watchdog.on_failure = run.record_failure
+        exit_code = run.carry_out(table)
+    return run.journal.summary, exit_code

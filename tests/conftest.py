@@ -1,0 +1,58 @@
+import os
+import tarfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from hvdtrain.cli import main
+from hvdtrain.datasets.prepare import prepare
+from tests.jobs import write_pictures
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HVDTRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_data(tmp_path_factory):
+    """A prepared set with one size, 24: 150 training and 101 validation pictures in 4 classes."""
+    root = tmp_path_factory.mktemp("tiny")
+    prepare(write_pictures(root / "source", {"train": 150, "val": 101}), root / "data", [24])
+    return root / "data"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not os.environ.get("HVDTRAIN_TEST_DATA"):
+        pytest.skip("needs real data: set HVDTRAIN_TEST_DATA")
+    return Path(os.environ["HVDTRAIN_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def photos(shared, tmp_path_factory):
+    """250 full-size ImageNet photos in val/<wnid>/."""
+    root = tmp_path_factory.mktemp("photos")
+    with tarfile.open(shared / "data/imagenet-photos.tar.gz") as archive:
+        archive.extractall(root, filter="data")
+    return root / "imagenet-photos"
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and returns its standard output, or its standard error if it is to fail."""
+
+    def run(*words, expect=0):
+        capsys.readouterr()
+        code = main([str(word) for word in words])
+        output = capsys.readouterr()
+        assert code == expect, output.err
+        return output.err if expect else output.out
+
+    return run

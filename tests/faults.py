@@ -1,0 +1,84 @@
+"""`python -m tests.faults FLAGS` is hvdtrain with the faults that the variable FAULTS lists, as JSON:
+
+    [{"do": "raise", "rank": 1, "at": "step", "step": 3}, {"do": "sleep", "seconds": 30, "at": "save"}]
+
+`at` is start, step (the default), eval, save, or model (inside the graph, with tests.user_models:with_hook).
+`rank` and `step` default to all. `do` is sleep, jitter, raise, hang, overflow, drift, or a signal's name.
+"""
+
+import json
+import os
+import random
+import signal
+import sys
+import time
+
+from hvdtrain.cli import main
+from hvdtrain.cluster import devices
+from hvdtrain.cluster.environment import launched_rank
+
+FAULTS = json.loads(os.environ.get("FAULTS", "null")) or []
+_step = None
+
+
+def strike(at, step=None, stepper=None):
+    for fault in FAULTS:
+        wanted = (fault.get("at", "step"), fault.get("rank", launched_rank()), fault.get("step", step))
+        if wanted != (at, launched_rank(), step):
+            continue
+        match fault["do"]:
+            case "sleep":
+                time.sleep(fault["seconds"])
+            case "jitter":
+                time.sleep(random.SystemRandom().uniform(0, 0.03))
+            case "raise":
+                raise RuntimeError("the planted fault")
+            case "hang":
+                time.sleep(3600)
+            case "overflow":
+                return True
+            case "drift":
+                weights = stepper._gradients[False]._state.model.trainable[0]
+                weights.assign(weights * 1.001)
+            case name:
+                os.kill(os.getpid(), signal.Signals[name])
+    return False
+
+
+def plant():
+    from hvdtrain.runs import checkpoint_store
+    from hvdtrain.training.evaluation import Evaluator
+    from hvdtrain.training.step import Step
+    from tests import user_models
+
+    run, evaluate, write = Step.run, Evaluator.evaluate, checkpoint_store.write_checkpoint
+
+    def faulty_run(self, at, *arguments):
+        global _step
+        _step = at.step
+        strike("step", at.step, self)
+        return run(self, at, *arguments)
+
+    def faulty_evaluate(*arguments):
+        strike("eval", _step + 1 if _step is not None else None)
+        return evaluate(*arguments)
+
+    def faulty_write(checkpoint, folder):
+        write(checkpoint, folder)
+        strike("save", checkpoint.state.step)
+
+    Step.run, Evaluator.evaluate, checkpoint_store.write_checkpoint = faulty_run, faulty_evaluate, faulty_write
+    user_models.hook = lambda: _step is not None and strike("model", _step)
+
+
+def import_then_plant(original=devices.import_tensorflow):
+    devices.import_tensorflow = original
+    tensorflow = original()
+    plant()
+    strike("start")
+    return tensorflow
+
+
+if __name__ == "__main__":
+    devices.import_tensorflow = import_then_plant
+    sys.exit(main())

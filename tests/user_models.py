@@ -1,0 +1,66 @@
+"""Models as users write them: with Keras's automatic names, and in each of its three styles."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+
+def hook():
+    """Replaced by tests/faults.py. A true result makes the activations infinite."""
+    return False
+
+
+def small(classes, first=None, width=8):
+    images = keras.Input((None, None, 3))
+    x = first(images) if first else images
+    for stride in (1, 2, 1):
+        x = layers.Conv2D(width, 3, stride, "same", use_bias=False)(x)
+        x = layers.Activation("tanh")(layers.BatchNormalization(momentum=0.7)(x))
+    x = layers.Dropout(0.2)(layers.GlobalAveragePooling2D()(x))
+    return keras.Model(images, layers.Dense(classes)(x))
+
+
+def with_hook(classes):
+    def call_hook(x):
+        factor = tf.numpy_function(lambda: np.float32(np.inf if hook() else 1), [], tf.float32)
+        return x * tf.cast(tf.ensure_shape(factor, []), x.dtype)
+
+    return small(classes, layers.Lambda(call_hook, output_shape=lambda shape: shape))
+
+
+def greedy(classes, pixels):
+    """Asks for more memory than any machine has once a batch holds more than `pixels` pixels."""
+
+    def allocate(x):
+        side = tf.where(tf.size(x) > 3 * pixels, 2**23, 1)
+        return x + 0 * tf.reduce_max(tf.fill([side, side], x[0, 0, 0, 0]))
+
+    return small(classes, layers.Lambda(allocate, output_shape=lambda shape: shape))
+
+
+def without_dropout(classes):
+    return keras.Sequential(
+        [
+            keras.Input((None, None, 3)),
+            layers.Conv2D(8, 3, use_bias=False),
+            layers.BatchNormalization(momentum=0.7),
+            layers.Activation("tanh"),
+            layers.GlobalAveragePooling2D(),
+            layers.Dense(classes),
+        ]
+    )
+
+
+def fixed_size(classes, activation=None, l2=0.0):
+    dense = layers.Dense(classes, activation, kernel_regularizer=keras.regularizers.L2(l2))
+    return keras.Sequential([keras.Input((12, 12, 3)), layers.Flatten(), dense])
+
+
+class Subclassed(keras.Model):
+    def __init__(self, classes):
+        super().__init__()
+        self.conv, self.pool, self.dense = layers.Conv2D(4, 3), layers.GlobalMaxPooling2D(), layers.Dense(classes)
+
+    def call(self, images):
+        return self.dense(self.pool(self.conv(images)))
