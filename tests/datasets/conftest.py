@@ -1,10 +1,6 @@
 import json
-import os
-from pathlib import Path
 
 import pytest
-
-from hvdtrain.cli import main
 
 
 @pytest.fixture(autouse=True)
@@ -15,29 +11,16 @@ def index_cache(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def real_data():
-    if not os.environ.get("HVDTRAIN_TEST_DATA"):
-        pytest.skip("HVDTRAIN_TEST_DATA does not name a folder of real data")
-    return Path(os.environ["HVDTRAIN_TEST_DATA"]) / "data"
+def real_data(shared):
+    return shared / "data"
 
 
 @pytest.fixture
-def inspect(capsys):
-    def run(*words):
-        capsys.readouterr()
-        assert main(["inspect", *map(str, words), "--json"]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    return run
+def inspect(cli):
+    return lambda *words: json.loads(cli("inspect", *words, "--json"))
 
 
 @pytest.fixture
-def refusal(capsys):
+def refusal(cli):
     """Runs a command that must end with exit code 2, and returns its message."""
-
-    def run(*words):
-        capsys.readouterr()
-        assert main(list(map(str, words))) == 2
-        return capsys.readouterr().err.partition("hvdtrain: error: ")[2]
-
-    return run
+    return lambda *words: cli(*words, expect=2).partition("hvdtrain: error: ")[2]

@@ -22,6 +22,7 @@ IMAGES = {"images/a b.jpg": picture(0), "images/é,1.jpg": picture(1), "images/0
         '\ufeffpath,label\na b.jpg,0\n"é,1.jpg",1\n0.jpg,2\n,\n',
         "sep=;\nMy labels;;\n;;\n Class ID ;File;Size\n0,0;a b.jpg;7\n1,0;é,1.jpg;8\n2,0;0.jpg;9\n;Total;24\n",
         ',file,label\n0,a b.jpg,0.0\n1,"é,1.jpg",1.0\n,file,label\n2,0.jpg,2.0\n',
+        'file,note,label\na b.jpg,"two\nlines",0E+00\n"é,1.jpg",,1.00E+00\n0.jpg,5" wide,2E+00\n',
         "id|label\na b|0\né,1|1\n0|2\n",
         "file;class\na b.jpg;ant\né,1.jpg;bee\n0.jpg;cat, wild\n",
     ],
@@ -47,10 +48,24 @@ def test_a_doubtful_list_is_refused(tmp_path, content, message):
         open_source(write_files(tmp_path, IMAGES | {"train.csv": content}))
 
 
-@pytest.mark.parametrize("rows", ["gone.jpg,0\n0.jpg,1\n", "gone,0\n0,1\n"])
+@pytest.mark.parametrize("rows", ["gone.jpg,0\n0.jpg,1\n", "gone,1\n0,1\n"])
 def test_a_listed_image_that_is_gone_is_reported(tmp_path, refusal, rows):
     write_files(tmp_path, IMAGES | {"train.csv": f"id,label\n{rows}"})
     assert "train.csv, line 2: gone" in refusal("inspect", tmp_path, "--verify")
+
+
+@pytest.mark.parametrize("content", [",id,label\n0,2,2\n1,0,0\n2,1,1\n", "label,id\n2,2\n0,0\n1,1\n2,3\n"])
+def test_row_numbers_and_labels_do_not_pass_for_numbered_images(tmp_path, content):
+    images = {f"images/{number}.jpg": picture(min(number, 2)) for number in range(4)}
+    samples = open_source(write_files(tmp_path, images | {"labels.csv": content})).splits["train"]
+    assert [class_shown(sample.file.read()) for sample in samples] == [sample.label for sample in samples]
+
+
+def test_folders_do_not_stand_in_for_a_broken_table_of_labels(tmp_path):
+    write_files(tmp_path, {"part1/a.jpg": picture(0), "part2/b.jpg": picture(0), "labels.csv": "path,label\nx.jpg,1\n"})
+    with pytest.raises(InputError, match=r"labels\.csv: has no line"):
+        open_source(tmp_path)
+    assert open_source(tmp_path, "class-folders").class_names == ["part1", "part2"]
 
 
 def test_a_list_given_by_name_may_hold_absolute_paths_and_labels_from_1(tmp_path):

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from hvdtrain.atomic import write_atomically
 from hvdtrain.datasets.images import decode_rgb
 from hvdtrain.datasets.labels import imagenet_synsets, settle_classes
 from hvdtrain.datasets.splits import open_split
@@ -105,7 +106,7 @@ def test_the_index_is_made_once_and_again_after_a_change_or_damage(tmp_path, ind
     assert ticks
     assert capsys.readouterr().err.count("Indexing") == 1
 
-    next(index_cache.rglob("index-train.bin")).write_bytes(bytes(66))
+    write_atomically(next(index_cache.rglob("index-train.bin")), bytes(99))
     assert list(open_split(tmp_path, "a", "train").labels) == [0, 1, 2]
     shutil.copytree(tmp_path / "a", tmp_path / "copy", copy_function=shutil.copy)
     assert open_split(tmp_path, "copy", "train").fingerprint == first.fingerprint

@@ -18,7 +18,9 @@ from hvdtrain.errors import InputError
 
 _SPLIT_LIST = rf"(?:{SPLIT_WORDS})(?:[-_ ]?(?:list|labels|map))?{LIST_SUFFIX}"
 _CLASS_LISTS = ("synsets.txt", "classes.txt")
-_WHOLE_NUMBER = re.compile(r"([-+]?\d{1,18})(?:[.,]0{1,2})?")  # spreadsheets and pandas write 3 as 3.0 or 3,00
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(?:e[-+]?\d+)?", re.IGNORECASE)
+# Spreadsheets and numpy write 3 as 3.0, 3,00 or 3.000e+00. Three digits after the mark alone may mean thousands.
+_WHOLE_NUMBER = re.compile(r"[-+]?\d{1,15}(?:[.,]0{0,2}|\.0{4,}|(?:[.,]\d+)?e[-+]?\d{1,2})?", re.IGNORECASE)
 _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|#N/A")
 
 
@@ -69,7 +71,8 @@ def _find_lists(tree: Tree) -> tuple[list[str], bool]:
     tables = [name for name in top if re.search(r"\.[ct]sv$|^labels\.txt$", name, re.IGNORECASE)]
     if any(tree.under(folder).top_folders() for folder in split_folders(tree).values()):
         return [], False  # class folders need no table, and Imagenette's holds labels that are wrong on purpose
-    return tables, False
+    named = [name for name in tables if name.lower().startswith("labels.") and not name.endswith(".txt")]
+    return named or tables, bool(named)
 
 
 class _Finder:
@@ -121,13 +124,13 @@ def _are_numbers(rows: list[Row]) -> bool:
         if _SPREADSHEET_ERROR.fullmatch(row.label):
             raise InputError(f"{row.place}: the label {row.label} is a spreadsheet's error. Correct the line.")
     # A few words among numbers are mistakes, not classes.
-    return 2 * sum(re.fullmatch(r"[-+]?[\d.,]+", row.label) is not None for row in rows) >= len(rows)
+    return 2 * sum(_NUMBER.fullmatch(row.label) is not None for row in rows) >= len(rows)
 
 
 def _number(row: Row) -> int:
-    if not (match := _WHOLE_NUMBER.fullmatch(row.label)):
+    if not _WHOLE_NUMBER.fullmatch(row.label) or not (value := float(row.label.replace(",", "."))).is_integer():
         raise InputError(f"{row.place}: the label {row.label!r} is not a whole number like the others. Correct it.")
-    return int(match[1])
+    return int(value)
 
 
 def _refuse_two_labels(rows: list[Row]) -> None:

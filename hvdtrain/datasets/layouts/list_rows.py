@@ -8,6 +8,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import NamedTuple
 
 from hvdtrain.datasets.files import AbsentFile, File
@@ -39,19 +40,17 @@ class Row(NamedTuple):
 
 def read_rows(file: File, find: Find, required: bool, notes: list[str]) -> list[Row]:
     """A file that is no such list is an error if `required`, and otherwise has no rows."""
-    lines = [(number, line) for number, line in enumerate(file.text().split("\n"), 1) if line.strip()]
-    if not (form := _separator_and_path_column([line for _, line in lines], find)):
+    lines = file.text().rstrip().split("\n")
+    if not (form := _separator_and_path_column([line for line in lines if line.strip()], find)):
         if not required:
             return []
-        example = f" Line {lines[-1][0]} is {lines[-1][1][:80]!r}." if lines else ""
+        example = f" Line {len(lines)} is {lines[-1][:80]!r}." if lines[-1] else " It is empty."
         raise InputError(
             f"{file}: has no line with the path of an existing image and a label.{example} Put the list beside "
             "the images, or give --layout class-folders if it is not meant."
         )
     separator, path_column = form
-    table = {number: cells for number, line in lines if any(cells := _cells(line, separator))}
-    width = max(map(len, table.values()))
-    table = {number: cells + [""] * (width - len(cells)) for number, cells in table.items()}
+    table = _table(lines, separator)
     found = {number: image for number, cells in table.items() if (image := find(cells[path_column]))}
     heading, data, others = _sort_lines(table, path_column, found)
     if others:
@@ -75,14 +74,29 @@ def read_rows(file: File, find: Find, required: bool, notes: list[str]) -> list[
 
 
 def _separator_and_path_column(lines: list[str], find: Find) -> tuple[str, int] | None:
-    hits: dict[tuple[str, int], int] = defaultdict(int)
+    found: dict[tuple[str, int], set[str]] = defaultdict(set)
     for separator in _SEPARATORS:
-        for line in lines[:: len(lines) // _PROBED_LINES + 1]:
-            cells = _cells(line, separator)
+        rows = [_cells(line, separator) for line in lines[:: len(lines) // _PROBED_LINES + 1]]
+        numbered = bool(rows) and rows[0][:1] in ([""], ["index"], ["Unnamed: 0"])  # as pandas saves a table
+        for cells in rows:
             for column, cell in enumerate(cells):
-                if sum(map(bool, cells)) > 1 and find(cell):
-                    hits[separator, column] += 1 if cell.isdecimal() else 3  # a label may be an image's name too
-    return max(hits, key=hits.__getitem__, default=None)
+                if sum(map(bool, cells)) > 1 and not (numbered and column == 0 and cell.isdecimal()) and find(cell):
+                    found[separator, column].add(cell)
+    # A label may happen to be the name of an image too, so plain numbers count for less.
+    return max(found, key=lambda form: sum(1 if cell.isdecimal() else 3 for cell in found[form]), default=None)
+
+
+def _table(lines: list[str], separator: str) -> dict[int, list[str]]:
+    """The rows that are not empty, by the number of their last line, all of one width."""
+    rows = {number: _cells(line, separator) for number, line in enumerate(lines, 1)}
+    if separator != " ":
+        # A quoted cell may span lines. Where a stray quote would swallow the rest, each line stands alone.
+        reader = csv.reader((f"{line}\n" for line in lines), delimiter=separator, skipinitialspace=True, strict=True)
+        with suppress(csv.Error):
+            rows = {reader.line_num: [cell.strip() for cell in cells] for cells in reader}  # noqa: B035
+    table = {number: cells for number, cells in rows.items() if any(cells)}
+    width = max(map(len, table.values()))
+    return {number: cells + [""] * (width - len(cells)) for number, cells in table.items()}
 
 
 def _sort_lines(
