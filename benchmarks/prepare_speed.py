@@ -111,7 +111,7 @@ def report(who: str, images: int, costs: list[Cost]) -> Cost:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("photos", type=Path)
-    parser.add_argument("--repeat", type=int, default=20, help="copies of each photo")
+    parser.add_argument("--repeat", type=int, default=10, help="copies of each photo")
     parser.add_argument("--rounds", type=int, default=3, help="alternating runs, of which the median counts")
     parser.add_argument("--no_scaling", action="store_true", help="leave out the run on ten times the images")
     args = parser.parse_args()

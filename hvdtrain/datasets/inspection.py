@@ -32,13 +32,15 @@ def find_shard_folders(path: Path) -> list[ShardFolder]:
         return [folder]
     sizes = sorted((entry for entry in path.iterdir() if entry.name.isdecimal() and entry.is_dir()), key=_number)
     # Class folders may have numbers for names too, and need not all be listed.
-    return [ShardFolder(size) for size in reversed(sizes)] if sizes and ShardFolder(sizes[0]).shards else []
+    if not sizes or not ShardFolder(sizes[0]).shards:
+        return []
+    return [folder for folder in map(ShardFolder, reversed(sizes)) if folder.shards]
 
 
 def census_of_shards(folders: list[ShardFolder], label_base: int | None) -> Census:
-    censuses = [_census(folder, label_base) for folder in folders if folder.shards]
+    censuses = [_census(folder, label_base) for folder in folders]
     first = censuses[0]
-    for folder, census in zip(folders, censuses, strict=False):
+    for folder, census in zip(folders, censuses, strict=True):
         if census.class_names != first.class_names or census.counts != first.counts:
             first.notes.append(f"{folder.path} differs from {folders[0].path} in its classes or counts.")
     return first

@@ -60,6 +60,8 @@ def prepare(
     say("\n".join(census.lines()))
     for note in census.notes:
         warn(note)
+    if VALIDATION not in found.splits:
+        warn("there is no validation split. --val_fraction 0.05 would cut one from train.")
     splits = {
         split: sorted(samples, key=lambda sample: sample.file.position) for split, samples in found.splits.items()
     }

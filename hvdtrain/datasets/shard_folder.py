@@ -30,6 +30,7 @@ from hvdtrain.datasets.shard_names import (
     TRAIN,
     VALIDATION,
     find_shards,
+    is_shard,
     is_tfds,
     missing_shard,
     missing_shards,
@@ -55,7 +56,7 @@ class ShardFolder:
         elif (path.absolute().parent / UNFINISHED_NAME).exists():
             raise InputError(f"{path}: is not fully prepared. Run the same `hvdtrain prepare` again to finish it.")
         else:
-            self.shards = find_shards(names)
+            self.shards = find_shards(name for name in names if is_shard(name) and not (path / name).is_dir())
         self._is_tfds = any(is_tfds(group[0]) for group in self.shards.values())
 
     @property

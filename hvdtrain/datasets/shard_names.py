@@ -43,6 +43,10 @@ def find_shards(names: Iterable[str]) -> dict[str, list[str]]:
     return {split: sorted(group) for split, group in choose_splits(by_word).items()}
 
 
+def is_shard(name: str) -> bool:
+    return _SHARD.fullmatch(name) is not None
+
+
 def is_tfds(shard_name: str) -> bool:
     return re.search(r"-\w+\.tfrecord-\d+-of-\d+$", shard_name) is not None
 

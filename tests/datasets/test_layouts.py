@@ -120,6 +120,17 @@ def test_a_folder_inside_kaggles_finds_the_labels_above_it(tmp_path, inner):
     assert [sample.label for sample in open_source(tmp_path / inner).splits["validation"]] == LABELS["validation"]
 
 
+def test_tiny_imagenets_layout_with_other_names(tmp_path):
+    files = dict.fromkeys(["train/cat/images/a.jpg", "train/dog/images/b.jpg", "val/images/c.jpg"], picture(0))
+    write_files(tmp_path, files | {"val/val_annotations.txt": "c.jpg\tdog\t0\t0\t9\t9\n", "wnids.txt": "dog\ncat\n"})
+    assert labels_by_name(open_source(tmp_path), "validation") == {"val/images/c.jpg": 1}
+
+
+def test_a_class_named_like_a_shard_is_still_a_class(tmp_path, inspect):
+    write_files(tmp_path, {"train/test_1/a.jpg": picture(0), "train/test_2/b.jpg": picture(0)})
+    assert inspect(tmp_path)["class_names"] == ["test_1", "test_2"]
+
+
 def test_parquet_with_other_column_names(tmp_path):
     writers.parquet(tmp_path, image="img", label="fine_label")
     source = open_source(tmp_path)

@@ -6,7 +6,7 @@ from PIL import Image
 from hvdtrain.datasets.prepare import prepare
 from tests.datasets import writers
 from tests.datasets.test_damage import flipped
-from tests.jobs import Job, small_table, summary, train, write_table
+from tests.jobs import Job, summary, train, write_table
 
 pytestmark = pytest.mark.ranks
 
@@ -17,7 +17,7 @@ def table_over(*folders):
         {"epoch": [epoch, epoch + 1], "lr": [0.01, 0.01], "batch_size": 4, "image_size": 16, "data_dir": folder}
         for epoch, folder in enumerate(folders)
     ]
-    return small_table(ranks=1, every_phase={}, phases=phases)
+    return {"ranks": 1, "model": "resnet8", "phases": phases, "eval": {"batch_size": 4}}
 
 
 @pytest.fixture

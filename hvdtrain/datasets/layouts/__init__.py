@@ -48,7 +48,7 @@ def open_source(path: Path, layout: str | None = None, label_base: int | None = 
     names = [layout] if layout else ["list-files"] if list_files.is_given(tree) else list(LAYOUTS)
     while True:
         for name in names:
-            if source := LAYOUTS[name](tree, label_base):
+            if source := _read(name, tree, label_base, recognised=len(names) > 1):
                 return _checked(replace(source, layout=name), tree)
         if len(wrappers := tree.top_folders()) != 1:
             break
@@ -58,6 +58,15 @@ def open_source(path: Path, layout: str | None = None, label_base: int | None = 
         f"{path}: is not a data set in {'the layout ' + layout if layout else 'a known layout'}. It holds {held}. "
         f"Give the folder or archive that holds train/ and val/, or one of: {', '.join(LAYOUTS)}."
     )
+
+
+def _read(layout: str, tree: Tree, label_base: int | None, recognised: bool) -> Source | None:
+    try:
+        return LAYOUTS[layout](tree, label_base)
+    except InputError as error:
+        if not recognised:
+            raise
+        raise InputError(f"{error} (Read as {layout}; --layout chooses another.)") from error
 
 
 def _checked(source: Source, tree: Tree) -> Source:

@@ -4,7 +4,7 @@ import io
 import re
 
 from hvdtrain.datasets.files import File
-from hvdtrain.datasets.layouts.synsets import WNID, label_by_number
+from hvdtrain.datasets.layouts.synsets import WNID, no_label
 from hvdtrain.datasets.shard_names import TRAIN, VALIDATION
 from hvdtrain.datasets.sources import Source, from_class_names
 from hvdtrain.datasets.trees import ARCHIVE_SUFFIX, Tree, archive_tree, open_tree
@@ -36,7 +36,7 @@ def read(tree: Tree, label_base: int | None) -> Source | None:
         return None
     meta, truth = devkit
     wnid_of_id = _leaf_synsets(meta)
-    splits = {TRAIN: train, VALIDATION: label_by_number(validation, _ground_truth(truth, wnid_of_id), truth)}
+    splits = {TRAIN: train, VALIDATION: _label_by_number(validation, truth, wnid_of_id)}
     return from_class_names("it has ILSVRC's images and devkit", splits, wnid_of_id.values(), [])
 
 
@@ -87,8 +87,8 @@ def _leaf_synsets(meta: File) -> dict[int, str]:
         raise InputError(f"{meta}: is not ILSVRC2012's meta.mat ({error}). Download the devkit again.") from error
 
 
-def _ground_truth(truth: File, wnid_of_id: dict[int, str]) -> dict[int, str]:
-    """Line k has the devkit ID of image k. That ID is unrelated to the class's index."""
+def _label_by_number(images: dict[str, File], truth: File, wnid_of_id: dict[int, str]) -> list[tuple[str, str, File]]:
+    """Line k has the devkit ID of the image with k in its name. That ID is unrelated to the class's index."""
     wnids = {}
     for number, line in enumerate(truth.text().strip().split("\n"), 1):
         word = line.strip()
@@ -97,4 +97,9 @@ def _ground_truth(truth: File, wnid_of_id: dict[int, str]) -> dict[int, str]:
                 f"{truth}, line {number}: {word[:40]!r} is no class ID of meta.mat. Use the devkit's file."
             )
         wnids[number] = wnid_of_id[int(word)]
-    return wnids
+    samples = []
+    for name, file in images.items():
+        if not (match := re.search(r"_(\d{1,9})\.\w+$", name)) or int(match[1]) not in wnids:
+            raise no_label(truth, file)
+        samples.append((name, wnids[int(match[1])], file))
+    return samples

@@ -4,7 +4,7 @@ import re
 
 from hvdtrain.datasets.files import DiskFile, File
 from hvdtrain.datasets.layouts.imagenet_tars import train_images, validation_images
-from hvdtrain.datasets.layouts.synsets import label_by_number, listed_wnids, wnids_by_number
+from hvdtrain.datasets.layouts.synsets import label_by_name, listed_wnids
 from hvdtrain.datasets.shard_names import TRAIN, VALIDATION
 from hvdtrain.datasets.sources import Source, from_class_names
 from hvdtrain.datasets.trees import Tree
@@ -18,11 +18,10 @@ def read(tree: Tree, label_base: int | None) -> Source | None:
         if tree.one(r"CLS-LOC/val/ILSVRC\w+\.JPEG"):
             raise InputError(f"{tree.place}: Kaggle's validation images have no labels without {_SOLUTION}. Add it.")
         return None
-    wnids = wnids_by_number(solution)
     train = train_images(tree)
-    splits = {TRAIN: train, VALIDATION: label_by_number(validation_images(tree), wnids, solution)}
+    splits = {TRAIN: train, VALIDATION: label_by_name(validation_images(tree), solution)}
     mapping = _find(tree, _MAPPING)
-    classes = listed_wnids(mapping) if mapping else [*wnids.values(), *(wnid for _, wnid, _ in train)]
+    classes = (mapping and listed_wnids(mapping)) or [*listed_wnids(solution), *(wnid for _, wnid, _ in train)]
     return from_class_names(f"{_SOLUTION} labels its validation images", splits, classes, [])
 
 

@@ -47,7 +47,7 @@ def read_rows(file: File, find: Find, required: bool, notes: list[str]) -> list[
         example = f" Line {len(lines)} is {lines[-1][:80]!r}." if lines[-1] else " It is empty."
         raise InputError(
             f"{file}: has no line with the path of an existing image and a label.{example} Put the list beside "
-            "the images, or give --layout class-folders if it is not meant."
+            "the images."
         )
     separator, path_column = form
     table = _table(lines, separator)

@@ -1,52 +1,53 @@
 """Text files that give WordNet IDs. IDs are found by their shape, so any separator, quoting or heading will do."""
 
 import re
+from collections.abc import Iterator, Mapping
 
 from hvdtrain.datasets.files import File
 from hvdtrain.errors import InputError
 
-WNID = r"n\d{8}"
-_WNID = re.compile(rf"(?<![a-z0-9]){WNID}(?![a-z0-9_])", re.IGNORECASE)
+WNID = r"n\d+"
 
 
 def listed_wnids(file: File) -> list[str]:
-    wnids = [match[0].lower() for _, line in _lines(file) if (match := _WNID.search(line))]
-    if not wnids:
-        raise InputError(f"{file}: lists no WordNet IDs such as n01440764. Copy it again.")
-    return wnids
+    """The first on each line that has one."""
+    return [wnid for _, words in _lines(file) if (wnid := _first_wnid(words))]
 
 
-def wnids_by_number(file: File) -> dict[int, str]:
-    """Reads lines that have a name such as val_17.JPEG or ILSVRC2012_val_00000017, and that image's ID."""
-    wnids: dict[int, str] = {}
-    for line_number, line in _lines(file):
-        if (number := image_number(line)) is None:
+def label_by_name(images: Mapping[str, File], labels: File) -> list[tuple[str, str, File]]:
+    """Reads lines that have an image's name, with or without its extension, and then its class."""
+    stems = set(map(_stem, images))
+    classes: dict[str, str] = {}
+    for number, words in _lines(labels):
+        if (at := next((at for at, word in enumerate(words) if _stem(word) in stems), None)) is None:
             continue
-        if not (wnid := _WNID.search(line)):
-            raise InputError(f"{file}, line {line_number}: has no WordNet ID such as n01440764. Correct the line.")
-        if wnids.setdefault(number, wnid[0].lower()) != wnid[0].lower():
+        following = [word for word in words[at + 1 : at + 2] if not word.isdecimal()]  # a number is a box
+        if not (wnid := _first_wnid(words) or "".join(following)):
+            raise InputError(f"{labels}, line {number}: has no WordNet ID such as n01440764. Correct the line.")
+        if (earlier := classes.setdefault(_stem(words[at]), wnid)) != wnid:
             raise InputError(
-                f"{file}, line {line_number}: gives image {number} the class {wnid[0]}, but an earlier line gave it "
-                f"{wnids[number]}. Remove one of them."
+                f"{labels}, line {number}: gives {words[at]} the class {wnid}, but an earlier line gave it {earlier}. "
+                "Remove one of them."
             )
-    return wnids
-
-
-def label_by_number(images: dict[str, File], wnids: dict[int, str], labels: File) -> list[tuple[str, str, File]]:
-    """Goes by the number in each image's name, never by the order of the files."""
-    samples = []
     for name, file in images.items():
-        number = image_number(name.rpartition("/")[2])
-        if number is None or number not in wnids:
-            raise InputError(f"{labels}: has no label for {file}. Copy it again, or remove the image.")
-        samples.append((name, wnids[number], file))
-    return samples
+        if _stem(name) not in classes:
+            raise no_label(labels, file)
+    return [(name, classes[_stem(name)], file) for name, file in images.items()]
 
 
-def image_number(text: str) -> int | None:
-    match = re.search(r"val_(\d{1,9})(?!\d)", text, re.IGNORECASE)
-    return int(match[1]) if match else None
+def no_label(labels: File, image: File) -> InputError:
+    return InputError(f"{labels}: has no label for {image}. Copy it again, or remove the image.")
 
 
-def _lines(file: File) -> list[tuple[int, str]]:
-    return [(number, line) for number, line in enumerate(file.text().split("\n"), 1) if not line.startswith("#")]
+def _first_wnid(words: list[str]) -> str | None:
+    return next((word.lower() for word in words if re.fullmatch(WNID, word, re.IGNORECASE)), None)
+
+
+def _stem(path: str) -> str:
+    return path.rpartition("/")[2].partition(".")[0].lower()
+
+
+def _lines(file: File) -> Iterator[tuple[int, list[str]]]:
+    for number, line in enumerate(file.text().split("\n"), 1):
+        if not line.startswith("#"):
+            yield number, re.findall(r"""[^\s,;|"'=]+""", line)
