@@ -1,1 +1,19 @@
 """A Horovod launcher and trainer for large ImageNet jobs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from hvdtrain.errors import HvdtrainError, InputError
+from hvdtrain.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from hvdtrain.api import plan, train
+
+__all__ = ["HvdtrainError", "InputError", "__version__", "plan", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    """Imported on first use, so that a rank sets its signal handlers before anything slow."""
+    if name in ("plan", "train"):
+        return getattr(importlib.import_module("hvdtrain.api"), name)
+    raise AttributeError(f"module 'hvdtrain' has no attribute {name!r}")

@@ -37,7 +37,7 @@ _PEER_ERROR_DELAY_SECONDS = 5
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        return _dispatch(list(sys.argv[1:] if argv is None else argv), exits_next=argv is None)
     except HvdtrainError as error:
         if launched_rank() > 0:
             # Rank 0 most likely has the same error. It prints it once, and the launcher ends this wait.
@@ -53,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
 
 
-def _dispatch(words: list[str]) -> int:
+def _dispatch(words: list[str], exits_next: bool) -> int:
     if words[:1] == ["--version"]:
         print(f"hvdtrain {VERSION}")
         return EXIT_DONE
@@ -63,7 +63,7 @@ def _dispatch(words: list[str]) -> int:
     name = words.pop(0) if words and not words[0].startswith("-") else "train"
     if name not in COMMANDS:
         raise InputError(f"unknown command {name!r}.{did_you_mean(name, COMMANDS)} See `hvdtrain --help`.")
-    with noting_stop_signals(then_ignore=True) if name == "train" else nullcontext():
+    with noting_stop_signals(then_ignore=exits_next) if name == "train" else nullcontext():
         command = importlib.import_module(f"hvdtrain.cli.{name}")
         parser = Parser(f"hvdtrain {name}", command.__doc__)
         command.add_arguments(parser)

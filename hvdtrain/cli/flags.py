@@ -5,7 +5,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any, TypeVar
 
-from hvdtrain.cli.parser import at_least
+from hvdtrain.cli.parser import Switch, at_least
 from hvdtrain.strategy.table import DEFAULT_TABLE
 
 Options = TypeVar("Options")
@@ -26,7 +26,7 @@ def add_table_flags(parser: argparse.ArgumentParser) -> None:
     add("--model", metavar="NAME")
     add("--pretrained", metavar="SOURCE", help="a Hugging Face name, a weights file, a run, `keras` or `none`")
     add("--precision", choices=["fp32", "fp16", "bf16"], help="default: fp16 on a GPU, fp32 on a CPU")
-    add("--xla", action=argparse.BooleanOptionalAction, help="default: on a GPU only")
+    add("--xla", action=Switch, help="default: on a GPU only")
     add("--compression", choices=["none", "fp16"], help="of the gradients, in the allreduce")
     add("--loss_scale", metavar="N_OR_dynamic")
     add("--mom", type=float, metavar="X", help="momentum")
@@ -44,7 +44,7 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
     add("--num_intraop_threads", type=at_least(0), metavar="N", help="default: this rank's share of the cores")
     add("--num_interop_threads", type=at_least(0), metavar="N")
     add("--gpu_memory_limit", type=at_least(1), metavar="MB", help="default: grow as needed")
-    add("--deterministic", action="store_true", help="bit-exact kernels on a GPU, at some cost in speed")
+    add("--deterministic", action=Switch, help="bit-exact kernels on a GPU, at some cost in speed")
 
 
 def add_model_source_flags(parser: argparse.ArgumentParser, checkpoints: str = "latest, best or a step") -> None:

@@ -36,6 +36,20 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"unknown flag --{name}.{did_you_mean(f'--{name}', flags)} See `{self.prog} --help`.")
 
 
+class Switch(argparse.Action):
+    """`--flag` or `--no-flag`; also `--flag true` or `--flag false`, since SageMaker gives every flag a value."""
+
+    def __init__(self, option_strings: Sequence[str], dest: str, help: str | None = None) -> None:
+        negative = "--no-" + option_strings[0][2:].replace("_", "-")
+        super().__init__([*option_strings, negative], dest, nargs="?", const="true", metavar="BOOL", help=help)
+
+    def __call__(self, parser: object, namespace: object, values: object, option_string: str | None = None) -> None:
+        word = str(values).lower()
+        if word not in ("true", "yes", "1", "false", "no", "0"):
+            raise argparse.ArgumentError(self, f"expected true or false, got {values!r}")
+        setattr(namespace, self.dest, (word in ("true", "yes", "1")) != str(option_string).startswith("--no-"))
+
+
 def at_least(minimum: Number) -> Callable[[str], Number]:
     """An argparse type for finite numbers of the same type as `minimum`."""
     kind = type(minimum)

@@ -31,6 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    (print_json if args.json else _print)(describe(args))
+    return EXIT_DONE
+
+
+def describe(args: argparse.Namespace) -> dict[str, Any]:
     if args.data_dir and args.train_images:
         raise InputError("give --data_dir or --train_images, not both.")
     if args.price is not None and not args.bench:
@@ -48,18 +53,17 @@ def run(args: argparse.Namespace) -> int:
         plan = Plan(table, args.train_images or known)
     splits_for(plan, running)
 
-    document = _describe(plan) | {"lr_at": {str(step): plan.at(step).lr for step in args.lr_at}}
+    document = _outline(plan) | {"lr_at": {str(step): plan.at(step).lr for step in args.lr_at}}
     if speeds:
         document["forecast"] = forecast(plan, speeds, running, args.price)
     if args.plot:
         from hvdtrain.runs.charts import draw_schedule
 
         draw_schedule(plan, args.plot)
-    print_json(document) if args.json else _print(document)
-    return EXIT_DONE
+    return document
 
 
-def _describe(plan: Plan) -> dict[str, Any]:
+def _outline(plan: Plan) -> dict[str, Any]:
     phases = [
         {
             "start_step": phase.start_step,

@@ -6,20 +6,20 @@ from collections.abc import Sequence
 
 from hvdtrain.cli import flags
 from hvdtrain.cli.output import print_json
-from hvdtrain.cli.parser import Parser, at_least, whole_numbers
+from hvdtrain.cli.parser import Parser, Switch, at_least, whole_numbers
 from hvdtrain.cluster.environment import launched_rank
 from hvdtrain.runs.options import DEFAULT_DATA_DIR, DEFAULT_LOG_DIR, TrainOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    default, switch = TrainOptions(), argparse.BooleanOptionalAction
+    default = TrainOptions()
     flags.add_data_flags(parser, str(DEFAULT_DATA_DIR))
     add = parser.add_argument
     add("--stage_dir", type=flags.path, metavar="D", help="copy the shards to this local folder on each host first")
-    add("--warm", action=switch, help="read the shards through once, in the background (default: on)")
+    add("--warm", action=Switch, help="read the shards through once, in the background (default: on)")
     add("--log_dir", type=flags.path, metavar="L", help=f"may hold {{time}} and {{ranks}} (default: {DEFAULT_LOG_DIR})")
     add("--model_dir", help="added by SageMaker; serves as --log_dir if that is absent and this is local")
-    add("--clear_log", nargs="?", const=True, type=_yes_or_no, help="first delete what hvdtrain wrote in --log_dir")
+    add("--clear_log", action=Switch, help="first delete what hvdtrain wrote in --log_dir")
     flags.add_json_flag(parser)
     flags.add_table_flags(parser)
 
@@ -38,10 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"besides the best (default: {default.keep_checkpoints}; 0 or all: all)",
     )
-    add("--replicate_checkpoints", action="store_true", help="keep the newest checkpoint on every host")
-    add("--export_checkpoints", action="store_true", help="write the model and its feature extractor at each one")
-    add("--tensorboard", action=switch, help="write TensorBoard events (default: on)")
-    add("--log_samples", action="store_true", help="record each step's sample indices in metrics.jsonl")
+    add("--replicate_checkpoints", action=Switch, help="keep the newest checkpoint on every host")
+    add("--export_checkpoints", action=Switch, help="write the model and its feature extractor at each one")
+    add("--tensorboard", action=Switch, help="write TensorBoard events (default: on)")
+    add("--log_samples", action=Switch, help="record each step's sample indices in metrics.jsonl")
     add("--profile_batches", type=_step_span, metavar="FIRST,LAST", help="profile these steps for TensorBoard")
     add("--verbosity", type=int, choices=[0, 1, 2], help="0: only warnings and errors; 2: TensorFlow's logs too")
 
@@ -108,10 +108,3 @@ def _step_span(text: str) -> tuple[int, int]:
     if len(steps) not in (1, 2) or steps[0] > steps[-1]:
         raise argparse.ArgumentTypeError(f"expected a first and a last step, as in 2,5; got {text!r}")
     return steps[0], steps[-1]
-
-
-def _yes_or_no(text: str) -> bool:
-    """SageMaker passes every flag with a value."""
-    if text.lower() not in ("true", "yes", "1", "false", "no", "0"):
-        raise argparse.ArgumentTypeError(f"expected true or false, got {text!r}")
-    return text.lower() in ("true", "yes", "1")

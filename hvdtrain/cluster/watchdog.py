@@ -13,22 +13,24 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, NoReturn
 
-from hvdtrain.cluster.connect import Cluster
+from hvdtrain.cluster.connect import Cluster, connect
 from hvdtrain.cluster.links import Link, dial, own_interfaces, proof, proves, routes_to
 from hvdtrain.cluster.monitor import Monitor, Patience, Verdict, disappearance, name_rank, silence
 from hvdtrain.cluster.pulse import Beat
 from hvdtrain.errors import ERROR_PREFIX, EXIT_FAILED, HvdtrainError
+from hvdtrain.runs.options import DeviceOptions
 from hvdtrain.terminal import say, warn
 
 _BEAT_SECONDS = 0.5
 _ECHO_SECONDS = 5  # a collective that fails is usually the echo of a peer's failure, which should be heard first
 _LAST_WORDS_SECONDS = 30
 _MAX_STRANGERS = 64
+_JOIN_SECONDS = 300
 
 
 class Watchdog:
@@ -197,9 +199,10 @@ class Watchdog:
         os._exit(verdict.exit_code)
 
 
-@contextmanager
-def joining_deadline(seconds: float) -> Iterator[None]:
+def join_job(options: DeviceOptions, patience: Patience | None = None) -> tuple[Cluster, Watchdog]:
     """Until all ranks have joined there is no watchdog, and MPI would wait for a missing one for ever."""
+    patience = patience or Patience()
+    seconds = max(patience.hang_timeout, _JOIN_SECONDS)
 
     def give_up() -> None:
         say(
@@ -212,6 +215,7 @@ def joining_deadline(seconds: float) -> Iterator[None]:
     timer.daemon = True
     timer.start()
     try:
-        yield
+        cluster = connect(options)
+        return cluster, Watchdog(cluster, patience)
     finally:
         timer.cancel()

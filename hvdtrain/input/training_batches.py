@@ -22,7 +22,13 @@ class TrainingBatches:
     """Yields this rank's pieces of each step, end to end. Prefetching runs on into the next phase."""
 
     def __init__(
-        self, job: Job, pieces: Sequence[Sequence[Piece]], steps: range, threads: int, device: str = "/CPU:0"
+        self,
+        job: Job,
+        pieces: Sequence[Sequence[Piece]],
+        steps: range,
+        threads: int,
+        device: str = "/CPU:0",
+        endless: bool = False,
     ) -> None:
         self._job, self._threads, self._next_step = job, threads, steps.start
         self._offsets = [np.concatenate([np.arange(p.offset, p.offset + p.size) for p in own]) for own in pieces]
@@ -32,7 +38,8 @@ class TrainingBatches:
             for phase in job.plan.phases
             if (shared := range(max(phase.start_step, steps.start), min(phase.end_step, steps.stop)))
         ]
-        self._iterator = deliver(functools.reduce(tf.data.Dataset.concatenate, datasets), threads, device)
+        whole = functools.reduce(tf.data.Dataset.concatenate, datasets)
+        self._iterator = deliver(whole.repeat() if endless else whole, threads, device)
 
     def __next__(self) -> Batch:
         try:

@@ -11,9 +11,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from hvdtrain.datasets.labels import imagenet_synsets, numbered_classes
 from hvdtrain.errors import InputError
 from hvdtrain.extras import require_extra
-from hvdtrain.models.imagenet import class_names_for
 from hvdtrain.models.resnet import RESNETS
 from hvdtrain.models.spec import ModelSpec, Normalisation
 from hvdtrain.strategy.table import View
@@ -56,9 +56,10 @@ def read_resnet(source: str) -> tuple[ModelSpec, dict[str, np.ndarray], View]:
         config.get("mean", config.get("image_mean", _TORCH_MEAN)),
         config.get("std", config.get("image_std", _TORCH_STD)),
     )
+    classes = len(tensors.get("head/bias", ()))  # the file names none, so a head of 1,000 is taken for ImageNet's
     spec = ModelSpec(
         _architecture(tensors, source),
-        class_names_for(len(tensors.get("head/bias", ()))),
+        imagenet_synsets() if classes == len(imagenet_synsets()) else tuple(numbered_classes(classes)),
         normalisation=Normalisation(tuple(255 * value for value in mean), tuple(255 * value for value in std)),
         bn_epsilon=_TORCH_EPSILON,
     )

@@ -6,10 +6,10 @@ from pathlib import Path
 import keras
 import numpy as np
 
+from hvdtrain.datasets.labels import imagenet_synsets
 from hvdtrain.errors import InputError
 from hvdtrain.models import hub
 from hvdtrain.models.applications import application, application_names, application_normalisation
-from hvdtrain.models.imagenet import class_names_for
 from hvdtrain.models.registry import build_model
 from hvdtrain.models.resnet import BLUR_SUFFIX
 from hvdtrain.models.spec import ModelSpec
@@ -76,7 +76,7 @@ def _are_other_classes(old: ModelSpec, new: ModelSpec) -> bool:
 
 def _from_keras(source: str, target: ModelSpec) -> Pretrained:
     is_application = target.name in application_names()
-    spec = replace(target, class_names=class_names_for(1000), embedding=None)
+    spec = replace(target, class_names=imagenet_synsets(), embedding=None)
     if is_application:
         spec = replace(spec, normalisation=application_normalisation(target.name))
     view = (

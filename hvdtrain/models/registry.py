@@ -45,7 +45,7 @@ def build_model(spec: ModelSpec, precision: str = "fp32", seed: int = 0) -> kera
     previous_policy = keras.config.dtype_policy()
     keras.config.set_dtype_policy(_POLICIES[precision])
     try:
-        model = MODELS.get(spec.name, _users_model if ":" in spec.name else application)(spec)
+        model = MODELS.get(spec.name, _users_model if spec.is_users else application)(spec)
         _check_input(model, spec)
         _check_output(model, spec)
         if spec.embedding:

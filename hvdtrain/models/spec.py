@@ -33,6 +33,10 @@ class ModelSpec:
     def takes_images(self) -> bool:
         return len(self.input_shape) == 3
 
+    @property
+    def is_users(self) -> bool:
+        return ":" in self.name
+
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 

@@ -58,9 +58,9 @@ class Engine:
         slices, split = self.job.plan.slices, self.splits[phase.index]
         return pieces_of_rank(phase.settings.batch_size, slices, split, self.cluster.rank, self.cluster.size)
 
-    def batches(self, steps: range) -> TrainingBatches:
+    def batches(self, steps: range, endless: bool = False) -> TrainingBatches:
         pieces, device = [self.pieces(phase) for phase in self.job.plan.phases], self.cluster.device
-        return TrainingBatches(self.job, pieces, steps, device.cores, device.name)
+        return TrainingBatches(self.job, pieces, steps, device.cores, device.name, endless)
 
     def blank_batch(self, phase: PlannedPhase) -> Batch:
         count, spec = sum(piece.size for piece in self.pieces(phase)), self.network.spec

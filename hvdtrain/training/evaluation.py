@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.cluster.connect import Cluster
-from hvdtrain.input.evaluation_batches import EvaluationSet
+from hvdtrain.input.evaluation_batches import EvaluationSet, PlannedBatch
 from hvdtrain.training.network import Network
 from hvdtrain.training.objective import class_logits, cross_entropy, label_ranks
 from hvdtrain.training.state import Weights
@@ -43,10 +43,13 @@ class Evaluator:
         self, network: Network, data: EvaluationSet, cluster: Cluster, xla: bool, label_map: np.ndarray | None = None
     ) -> None:
         """`label_map` gives the model's class for each of the data's, where they differ."""
-        self._network, self._data, self._cluster, self._xla, self._label_map = network, data, cluster, xla, label_map
-        self._own = data.batches[cluster.rank :: cluster.size]
+        self._network, self.data, self._cluster, self._xla, self._label_map = network, data, cluster, xla, label_map
         self._function = tf.function(self._score, jit_compile=xla, autograph=network.needs_autograph)
         self._graphs: dict[tuple[int | None, ...], Any] = {}
+
+    @property
+    def _own(self) -> list[PlannedBatch]:
+        return self.data.batches[self._cluster.rank :: self._cluster.size]
 
     def rehearse(self, weights: Weights) -> None:
         for shape in {batch.sample_shape for batch in self._own}:
@@ -58,8 +61,8 @@ class Evaluator:
     def evaluate(self, weights: Weights, wants_to_stop: Callable[[], bool] = lambda: False) -> Scores | None:
         """None if any rank wanted to stop before the end."""
         cluster, results = self._cluster, []
-        batches = self._data.read(self._own, cluster.device.cores, cluster.device.name)
-        for turn in range(math.ceil(len(self._data.batches) / cluster.size)):
+        batches = self.data.read(self._own, cluster.device.cores, cluster.device.name)
+        for turn in range(math.ceil(len(self.data.batches) / cluster.size)):
             if turn % _BATCHES_BETWEEN_STOP_CHECKS == 0 and any(cluster.allgather(wants_to_stop())):
                 return None
             if batch := next(batches, None):
@@ -68,13 +71,13 @@ class Evaluator:
             cluster.pulse.tick()
         own = [np.vstack([indices, labels, np.asarray(rows)[:, : len(labels)]]) for indices, labels, rows in results]
         indices, labels, losses, ranks = np.hstack([rows for share in cluster.allgather(own) for rows in share])
-        expected = sum(len(batch.indices) for batch in self._data.batches)
-        if not np.array_equal(np.sort(indices), np.arange(expected)):
-            raise RuntimeError(f"evaluation did not see each of the {expected} images exactly once")
+        expected = np.concatenate([batch.indices for batch in self.data.batches])
+        if not np.array_equal(np.sort(indices), np.sort(expected)):
+            raise RuntimeError(f"evaluation did not see each of the {len(expected)} images exactly once")
         return Scores(labels.astype(int), losses, ranks)
 
     def _run(self, weights: Weights, inputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        if self._xla and (missing := self._data.batch_size - len(labels)):  # padding is cheaper than compiling
+        if self._xla and (missing := self.data.batch_size - len(labels)):  # padding is cheaper than compiling
             inputs, labels = (tf.pad(it, [[0, missing]] + [[0, 0]] * (it.shape.rank - 1)) for it in (inputs, labels))
         flats = tf.nest.map_structure(tf.convert_to_tensor, weights)
         shape = tuple(inputs.shape) if self._xla else (None, *self._network.spec.input_shape)

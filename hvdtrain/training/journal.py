@@ -42,7 +42,7 @@ class Journal:
         if self._folder is None:
             return
         if on_screen and self._options.verbosity:
-            print(message, file=sys.stderr if self._options.json else sys.stdout, flush=True)
+            print(message + "\n", end="", file=sys.stderr if self._options.json else sys.stdout, flush=True)
         logs.append(self._folder.text_log, message + "\n")
 
     def log(self, record: logs.Record) -> None:

@@ -67,7 +67,7 @@ class Network:
     ) -> None:
         self.spec = spec
         # A user's layers may branch on tensors in Python. Others need no AutoGraph, which is slow to trace.
-        self.needs_autograph = ":" in spec.name
+        self.needs_autograph = spec.is_users
         install_kernels(model, synchronise)
         head = (model.get_layer("embedding") if spec.embedding else head_of(model)[1]) if separate_head else None
         variables = named_variables(model)

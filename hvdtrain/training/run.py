@@ -4,9 +4,13 @@ import time
 from contextlib import ExitStack, suppress
 from typing import Any
 
+import tensorflow as tf
+
 from hvdtrain.cluster.connect import Cluster
 from hvdtrain.cluster.monitor import Verdict
 from hvdtrain.errors import ERROR_PREFIX, EXIT_STOPPED, HvdtrainError
+from hvdtrain.models.keras_files import Standalone
+from hvdtrain.models.pretrained import from_checkpoint
 from hvdtrain.runs.checkpoint import Checkpoint, RunState
 from hvdtrain.runs.clock import Clock
 from hvdtrain.runs.compatibility import check_can_resume
@@ -90,7 +94,11 @@ class Run:
             self._folder.checkpoints.set_aside_after(state.step)
         self.journal.open(state.table, state.step, resumed.metrics if resumed else "")
         self.journal.summarise(
-            status="running", world_size=cluster.size, total_steps=job.plan.total_steps, **_progress(state, resumed)
+            status="running",
+            data_dir=str(options.data_dir.absolute()),
+            world_size=cluster.size,
+            total_steps=job.plan.total_steps,
+            **_progress(state, resumed),
         )
         for line in describe_start(engine, state, options):
             self.journal.tell(line)
@@ -104,6 +112,10 @@ class Run:
             return
         self._folder.checkpoints.add(checkpoint, self._options.keep_checkpoints)
         self.journal.summarise(**_progress(checkpoint.state, checkpoint))
+        if self._options.export_checkpoints:
+            with tf.device("/CPU:0"):
+                standalone = Standalone(from_checkpoint(checkpoint, "the checkpoint"))
+                standalone.save(self._folder.exports / f"step-{checkpoint.state.step:08}")
 
     def _heartbeat(self) -> dict[str, Any]:
         pulse = self._cluster.pulse

@@ -5,18 +5,15 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from hvdtrain.cluster.connect import connect
 from hvdtrain.cluster.environment import launched_rank, launched_size
 from hvdtrain.cluster.monitor import Patience
-from hvdtrain.cluster.watchdog import Watchdog, joining_deadline
+from hvdtrain.cluster.watchdog import join_job
 from hvdtrain.runs import preflight
 from hvdtrain.runs.clock import Clock
 from hvdtrain.runs.options import TrainOptions
 
 if TYPE_CHECKING:
     from hvdtrain.training.journal import Callback
-
-_JOIN_SECONDS = 300
 
 
 def train(options: TrainOptions, callback: "Callback | None" = None) -> tuple[dict[str, Any], int]:
@@ -27,9 +24,7 @@ def train(options: TrainOptions, callback: "Callback | None" = None) -> tuple[di
         preflight.check_writable(preflight.log_dir_of(options, launched_size()))
     if options.verbosity > 1:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0")
-    with joining_deadline(max(options.hang_timeout, _JOIN_SECONDS)):
-        cluster = connect(options)
-        watchdog = Watchdog(cluster, Patience(options.hang_timeout, options.slow_timeout))
+    cluster, watchdog = join_job(options, Patience(options.hang_timeout, options.slow_timeout))
 
     from hvdtrain.training.run import Run  # only now may TensorFlow be imported
 

@@ -51,8 +51,10 @@ class Step:
     def run(self, at: PlannedStep, pieces: Sequence[Piece], batch: Batch, votes: Votes) -> tuple[tf.Tensor, Votes]:
         """Returns the loss, top-1 and top-5, still on the device, and what any rank has voted for."""
         sums, counted = self.sum_gradients(at, pieces, batch, votes, reduce=True)
-        scores = self._update(sums, tf.constant([at.lr, at.momentum], tf.float32))
-        return scores, Votes(*(counted.numpy() > 0).tolist())
+        return self.apply(at, sums), Votes(*(counted.numpy() > 0).tolist())
+
+    def apply(self, at: PlannedStep, sums: Sums) -> tf.Tensor:
+        return self._update(sums, tf.constant([at.lr, at.momentum], tf.float32))
 
     def sum_gradients(
         self, at: PlannedStep, pieces: Sequence[Piece], batch: Batch, votes: Votes, reduce: bool

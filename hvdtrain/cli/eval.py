@@ -1,0 +1,52 @@
+"""Score a run's checkpoints, or pretrained weights. Under mpirun or horovodrun, the ranks share the images."""
+
+import argparse
+
+from hvdtrain.cli import flags
+from hvdtrain.cli.output import print_json, print_table
+from hvdtrain.cli.parser import at_least
+from hvdtrain.cluster.watchdog import join_job
+from hvdtrain.errors import EXIT_DONE
+from hvdtrain.runs.options import DeviceOptions
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", nargs="?", type=flags.path, metavar="RUN", help="a run's --log_dir, or a checkpoint")
+    flags.add_model_source_flags(parser, "latest, best, all or a step")
+    flags.add_data_flags(parser, "the run's")
+    flags.add_json_flag(parser)
+    add = parser.add_argument_group("in place of what the model was evaluated with").add_argument
+    add("--folder", metavar="SIZE", help="within --data_dir (for pretrained weights, the default is the largest)")
+    add("--prefix", metavar="SPLIT")
+    add("--batch_size", type=at_least(1), metavar="N")
+    add("--image_size", type=at_least(1), metavar="PX")
+    add("--crop", choices=["squash", "center", "rect"])
+    add("--precision", choices=["fp32", "fp16", "bf16"])
+    flags.add_device_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    cluster, watchdog = join_job(flags.options_from(args, DeviceOptions))
+    with watchdog:
+        from hvdtrain.serving.scoring import ScoringOptions, score
+
+        results = score(flags.options_from(args, ScoringOptions), cluster)
+    if cluster.rank > 0:
+        return EXIT_DONE
+    if args.json:
+        print_json(
+            [{"step": step, **scores} for step, scores in results] if args.checkpoint == "all" else results[0][1]
+        )
+        return EXIT_DONE
+    rows = [
+        [
+            "-" if step is None else step,
+            it["count"],
+            f"{it['top1']:.2%}",
+            f"{it['top5']:.2%}",
+            "NaN" if it["loss"] is None else f"{it['loss']:.4f}",
+        ]
+        for step, it in results
+    ]
+    print_table(["step", "images", "top-1", "top-5", "loss"], rows)
+    return EXIT_DONE

@@ -1,0 +1,41 @@
+"""`.keras` files that take 0-255 RGB pixels and load without hvdtrain."""
+
+from pathlib import Path
+
+import keras
+
+from hvdtrain.models.pretrained import Pretrained
+from hvdtrain.models.registry import build_model, features_of
+from hvdtrain.models.tensors import assign
+
+
+class Standalone:
+    """A float32 model with its normalisation in front."""
+
+    def __init__(self, trained: Pretrained) -> None:
+        self._spec = trained.spec
+        model = build_model(trained.spec)
+        assign(model, trained.tensors, trained.source)
+        self.classifier = self._on_pixels(model, "classifier")
+        features = features_of(model)
+        self.features = None
+        if features is not None:
+            self.features = self._on_pixels(keras.Model(model.inputs[0], features), "features")
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.classifier.save(folder / "model.keras")
+        if self.features:
+            self.features.save(folder / "features.keras")
+        (folder / "class_names.txt").write_text(
+            "".join(f"{name}\n" for name in self._spec.class_names), "utf-8", "replace"
+        )
+
+    def _on_pixels(self, model: keras.Model, name: str) -> keras.Model:
+        x = inputs = keras.Input(model.inputs[0].shape[1:], name="pixels")
+        if self._spec.takes_images:
+            mean, std = self._spec.normalisation.mean, self._spec.normalisation.std
+            offset = [-centre / spread for centre, spread in zip(mean, std, strict=True)]
+            x = keras.layers.Rescaling([1 / spread for spread in std], offset, name="normalise")(x)
+            x = keras.ops.flip(x, axis=-1) if self._spec.normalisation.bgr else x
+        return keras.Model(inputs, model(x), name=name)

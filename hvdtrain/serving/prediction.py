@@ -1,0 +1,58 @@
+"""Classifies image files."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.datasets.images import UnreadableImage, decode_rgb
+from hvdtrain.errors import InputError
+from hvdtrain.input.views import show
+from hvdtrain.models.pretrained import Pretrained
+from hvdtrain.models.registry import build_model
+from hvdtrain.training.network import Network
+from hvdtrain.training.objective import class_logits
+from hvdtrain.training.state import Weights
+
+
+def predict(trained: Pretrained, files: Sequence[Path], top_k: int, batch_size: int) -> Iterator[dict[str, Any]]:
+    """For each file, its `predictions` or, if it cannot be read, an `error`."""
+    if not trained.spec.takes_images:
+        raise InputError(f"{trained.source}: this model takes vectors, not images.")
+    network = Network(build_model(trained.spec), trained.spec)
+    weights, view = Weights.of(network, trained.tensors), trained.view
+
+    @tf.function(input_signature=[tf.TensorSpec([None, None, 3], tf.uint8)], autograph=False)
+    def fit(image: tf.Tensor) -> tf.Tensor:
+        return show(view, image, view.image_size)
+
+    @tf.function(
+        input_signature=[tf.TensorSpec([None, *view.image_size, 3], tf.uint8)], autograph=network.needs_autograph
+    )
+    def classify(images: tf.Tensor) -> tf.Tensor:
+        return tf.nn.softmax(class_logits(network.logits(images, *weights)))
+
+    for start in range(0, len(files), batch_size):
+        results: list[dict[str, Any]] = [{"file": str(file)} for file in files[start : start + batch_size]]
+        images = []
+        for result in results:
+            try:
+                images.append(fit(decode_rgb(Path(result["file"]).read_bytes())))
+            except (OSError, UnreadableImage) as error:
+                result["error"] = getattr(error, "strerror", None) or str(error)
+        rows = iter(classify(tf.stack(images)).numpy() if images else ())
+        for result in results:
+            if "error" not in result:
+                result["predictions"] = _top(next(rows), trained, top_k)
+            yield result
+
+
+def _top(probabilities: np.ndarray, trained: Pretrained, count: int) -> list[dict[str, Any]]:
+    if not np.isfinite(probabilities).all():
+        raise InputError(f"{trained.source}: the model's outputs are NaN. Choose an earlier --checkpoint.")
+    return [
+        {"label": label, "name": trained.spec.class_names[label], "probability": float(probabilities[label])}
+        for label in np.argsort(-probabilities, kind="stable")[:count].tolist()
+    ]
