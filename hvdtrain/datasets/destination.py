@@ -1,6 +1,7 @@
 """The folder that `prepare` writes: what is already there, and what may be replaced."""
 
 import shutil
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -44,8 +45,7 @@ def begin(dest: Path, planned: Manifest, overwrite: bool) -> Path:
     if in_the_way:
         raise InputError(f"{min(in_the_way)}: was not written by `hvdtrain prepare`. Choose another DEST.")
     if overwrite or finished or interrupted != planned:
-        for size in ours:
-            _remove(dest / str(size), *_OWN_FILES)
+        remove_shards(dest, ours)
         _remove(dest, MANIFEST_NAME)
         shutil.rmtree(spool, ignore_errors=True)
     spool.mkdir(exist_ok=True)
@@ -64,6 +64,11 @@ def finish(dest: Path, planned: Manifest, splits: dict[str, int], skipped: list[
     sync_folder(dest)
     shutil.rmtree(dest / UNFINISHED_NAME)
     return manifest
+
+
+def remove_shards(dest: Path, sizes: Iterable[int]) -> None:
+    for size in sizes:
+        _remove(dest / str(size), *_OWN_FILES)
 
 
 def _remove(folder: Path, *patterns: str) -> None:

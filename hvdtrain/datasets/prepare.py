@@ -22,7 +22,7 @@ from hvdtrain.datasets.paths import require_free_space, require_local
 from hvdtrain.datasets.shard_folder import UNFINISHED_NAME
 from hvdtrain.datasets.shard_names import TRAIN, VALIDATION
 from hvdtrain.datasets.sources import Sample, Source
-from hvdtrain.datasets.spool import WRITE_FIX, Chunk, ShardTask, convert_chunk, make_records, write_shard
+from hvdtrain.datasets.spool import WRITE_FIX, Chunk, ShardTask, convert_chunk, forget_chunks, make_records, write_shard
 from hvdtrain.datasets.workers import RunTasks, local_workers, usable_cores
 from hvdtrain.errors import InputError
 from hvdtrain.terminal import Progress, say, warn
@@ -80,7 +80,13 @@ def prepare(
         workers = workers or min(usable_cores(), math.ceil(count / _IMAGES_WORTH_A_WORKER))
         run = run_tasks or stack.enter_context(local_workers(workers))
         extents, skipped = _convert(run, spool, splits, planned)
-        _check_skipped(spool, skipped, extents, max_skipped)
+        try:
+            _check_skipped(spool, skipped, extents, max_skipped)
+        except InputError:
+            # The next run keeps the rest of the work, but must try these again: a chmod leaves the signature as it is.
+            destination.remove_shards(dest, sizes)
+            forget_chunks(spool, {int(chunk) for rows in extents.values() for chunk in rows[rows[:, 0, 2] == 0, 0, 0]})
+            raise
         shuffled = {split: _shuffle(splits[split], extents[split], seed) for split in splits}
         _write_shards(run, spool, dest, shuffled, planned)
         return destination.finish(dest, planned, {split: len(rows) for split, rows in shuffled.items()}, skipped)

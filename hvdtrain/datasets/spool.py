@@ -5,7 +5,7 @@ shuffled order. A task whose file exists is not done again, which is all that co
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -79,6 +79,11 @@ def convert_chunk(chunk: Chunk) -> Converted:
     lengths = np.array(lengths, np.int64)
     offsets = lengths.cumsum().reshape(lengths.shape) - lengths
     return Converted(np.stack([np.full_like(lengths, chunk.number), offsets, lengths], axis=-1), skipped)
+
+
+def forget_chunks(spool: Path, numbers: Iterable[int]) -> None:
+    for number in numbers:
+        _chunk_path(spool, number).with_suffix(".json").unlink()
 
 
 def write_shard(task: ShardTask) -> ShardScan:

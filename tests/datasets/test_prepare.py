@@ -167,6 +167,16 @@ def test_unreadable_files_are_listed_and_too_many_fail(small_set, tmp_path, refu
     assert all(cause in message for cause, message in zip(causes, manifest.skipped, strict=True))
 
 
+def test_files_that_failed_a_run_are_tried_again(small_set, tmp_path):
+    image = sorted(small_set.glob("val/*/*"))[0]
+    sound = image.read_bytes()
+    image.write_bytes(bytes(len(sound)))
+    with pytest.raises(InputError, match="1 of 4 validation images cannot be read"):
+        prepare(small_set, tmp_path / "out", max_skipped=0)
+    image.write_bytes(sound)
+    assert prepare(small_set, tmp_path / "out", max_skipped=0).splits == {"train": 12, "validation": 4}
+
+
 def test_validation_is_cut_from_each_class_by_seed(tmp_path, inspect):
     counts = {"a": 20, "b": 10, "c": 2, "d": 1}
     source = write_files(
