@@ -9,6 +9,9 @@ from hvdtrain.cli import main
 from hvdtrain.datasets.prepare import prepare
 from tests.jobs import write_pictures
 
+# As in a rank: some tests import TensorFlow themselves.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 

@@ -1,6 +1,5 @@
 """Starts TensorFlow quietly, on this rank's device and its share of the cores."""
 
-import ctypes
 import os
 import platform
 import sys
@@ -16,8 +15,6 @@ from hvdtrain.cluster.environment import placement
 from hvdtrain.errors import InputError
 from hvdtrain.install.gpus import nvidia_gpu_count
 from hvdtrain.runs.options import DeviceOptions
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
 
 @dataclass(frozen=True)
@@ -74,8 +71,6 @@ def claim_device(options: DeviceOptions, local_rank: int = 0, local_size: int = 
         tf.config.threading.set_inter_op_parallelism_threads(options.num_interop_threads or min(device.cores, 2))
     if options.deterministic:
         tf.config.experimental.enable_op_determinism()
-    if not device.is_gpu:
-        _keep_freed_memory()
     return device
 
 
@@ -97,14 +92,6 @@ def _share_of_cores(local_size: int) -> int:
     with suppress(psutil.Error):
         pool |= set(psutil.Process(os.getppid()).cpu_affinity() or [])  # the launcher's, if it has bound this rank
     return max(1, min(len(own), len(pool) // local_size))
-
-
-def _keep_freed_memory() -> None:
-    """glibc gives large blocks back to the kernel, so that every step would fault its activations in again."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 @contextmanager

@@ -11,21 +11,29 @@ from hvdtrain.models.tensors import walk
 Allreduce = Callable[[tf.Tensor, str], tf.Tensor]
 
 
-def install_kernels(model: keras.Model, synchronise: Allreduce | None) -> None:
+def install_kernels(model: keras.Model, synchronise: Allreduce | None, fuse_inference: bool) -> None:
+    """`fuse_inference` is for models known to use ReLU: on a CPU, TensorFlow would fold a tanh or a sigmoid into
+    the fused operation too, and then find that it has no kernel for it."""
     for number, (_, layer) in enumerate(walk(model)):
         if type(layer) is keras.layers.BatchNormalization and layer.axis in (-1, layer.input_spec.ndim - 1):
             if synchronise:
                 total = functools.partial(_differentiable_sum, synchronise, f"batch_norm_{number}")
                 layer.call = functools.partial(_synchronised_batch_norm, layer, total)
             elif layer.input_spec.ndim == 4 and not getattr(layer, "renorm", False):
-                layer.call = functools.partial(_fused_batch_norm, layer)
+                layer.call = functools.partial(_fused_batch_norm, layer, fuse_inference)
 
 
 def _fused_batch_norm(
-    layer: keras.layers.BatchNormalization, inputs: tf.Tensor, training: bool | None = None, mask: None = None
+    layer: keras.layers.BatchNormalization,
+    fuse_inference: bool,
+    inputs: tf.Tensor,
+    training: bool | None = None,
+    mask: None = None,
 ) -> tf.Tensor:
     """One cuDNN or oneDNN kernel, where Keras would cast to float32 and take the moments apart."""
     learns = bool(training and layer.trainable)
+    if not (learns or fuse_inference):
+        return keras.layers.BatchNormalization.call(layer, inputs, training=False)
     outputs, mean, variance, *_ = tf.raw_ops.FusedBatchNormV3(
         x=inputs,
         scale=layer.gamma.value if layer.scale else tf.ones(layer.moving_mean.shape),

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import keras
 import tensorflow as tf
 
+from hvdtrain.models.resnet import RESNETS
 from hvdtrain.models.spec import ModelSpec
 from hvdtrain.models.tensors import head_of, named_variables, walk
 from hvdtrain.training.cutting import cut_model
@@ -68,7 +69,7 @@ class Network:
         self.spec = spec
         # A user's layers may branch on tensors in Python. Others need no AutoGraph, which is slow to trace.
         self.needs_autograph = spec.is_users
-        install_kernels(model, synchronise)
+        install_kernels(model, synchronise, fuse_inference=spec.name in RESNETS)
         head = (model.get_layer("embedding") if spec.embedding else head_of(model)[1]) if separate_head else None
         variables = named_variables(model)
         seeds = [variable for variable in model.variables if variable.name == "seed_generator_state"]

@@ -1,0 +1,133 @@
+"""The same table gives the same run on any number of ranks, under any launcher."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+from hvdtrain.datasets.prepare import prepare
+from hvdtrain.runs.checkpoint_store import open_checkpoints
+from hvdtrain.strategy.loading import load_table
+from tests import jobs
+from tests.jobs import checkpoint, records, small_table, summary, train
+from tests.training.conftest import FLAGS
+
+pytestmark = pytest.mark.ranks
+
+
+def assert_same_weights(first, second, atol=2e-4):
+    for name, tensor in checkpoint(first).group("model").items():
+        np.testing.assert_allclose(checkpoint(second).group("model")[name], tensor, atol=atol, err_msg=name)
+
+
+@pytest.fixture(scope="module")
+def alone(tiny_data, tmp_path_factory):
+    log_dir = tmp_path_factory.mktemp("alone") / "run"
+    output = train(
+        small_table(), tiny_data, log_dir, *FLAGS, "--save_summary_steps", 4, "--json", "--verbosity", 0
+    ).output
+    assert json.loads(output) == summary(log_dir)  # and so TensorFlow has printed nothing
+    return log_dir
+
+
+@pytest.mark.parametrize(("ranks", "launcher"), [(2, "gloo"), (3, "mpirun"), (4, "mpirun")])
+def test_weights_do_not_depend_on_the_rank_count(tiny_data, tmp_path, alone, ranks, launcher):
+    train(small_table(), tiny_data, tmp_path / "run", *FLAGS, ranks=ranks, launcher=launcher)
+    assert_same_weights(alone, tmp_path / "run")
+    assert records(tmp_path / "run", "samples") == records(alone, "samples")
+    assert summary(tmp_path / "run")["world_size"] == ranks
+    assert summary(tmp_path / "run")["eval"] == pytest.approx(summary(alone)["eval"], abs=1e-4)
+
+
+def test_eight_ranks_split_six_slices(tiny_data, tmp_path, alone):
+    job = train(small_table(), tiny_data, tmp_path / "run", "--log_samples", ranks=8, launcher="horovodrun")
+    assert "each batch of 5 split in 2" in job.output
+    assert records(tmp_path / "run", "samples") == records(alone, "samples")
+    assert summary(tmp_path / "run")["eval"]["top1"] > 0.9
+
+
+def test_what_a_run_leaves(alone):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    result, log = summary(alone), (alone / "hvd_train.txt").read_text()
+    assert (result["status"], result["step"], result["eval"]["count"]) == ("done", 18, 101)
+    assert result["eval"]["top1"] > 0.9
+    assert result["weights_sha256"] == checkpoint(alone).weights_sha256()
+    assert re.search(
+        r"^Log @train: steps@5 epoch@1\.0 im/s@\d+\.\d\d loss@\d\.\d{3} total_loss@\d\.\d{3} lr@0\.06000 bs@5 sz@12 "
+        r"top5@1\.0000 tm@\d+\.\d\d$",
+        log,
+        re.MULTILINE,
+    )
+    assert re.search(r"^Log @eval: count@    3 step@   18 top1@[\d.]+ top5@100\.00 loss@ +\d\.\d\d time@20", log, re.M)
+    assert load_table(alone / "strategy.json").to_json() == checkpoint(alone).state.table
+    events = EventAccumulator(str(alone)).Reload()
+    assert [event.step for event in events.Scalars("train/loss")] == [0, 4, 8, 12, 16, 17]
+    assert events.Scalars("eval/top1")[-1].value == pytest.approx(result["eval"]["top1"])
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_eval_scores_every_checkpoint_as_three_ranks_did(straight, ranks):
+    job = jobs.Job(["eval", straight, "--checkpoint", "all", "--json"], ranks=ranks).finish()
+    logged = {record["step"]: record for record in records(straight, "eval")}
+    scored = json.loads(job.output)
+    assert [it["step"] for it in scored] == [it.state.step for it in open_checkpoints(straight, "all")]
+    for scores in scored:
+        assert scores["count"] == 101
+        assert scores == pytest.approx({key: logged[scores["step"]][key] for key in scores}, abs=1e-6)
+
+
+def test_an_overflow_on_one_rank_is_skipped_by_all(tiny_data, tmp_path):
+    table = small_table(model="tests.user_models:with_hook", precision="fp16")
+    flags = ["--save_checkpoints_steps", 3, "--max_steps", 4, "--keep_checkpoints", "all"]
+    fault = {"do": "overflow", "at": "model", "rank": 1, "step": 3}
+    train(table, tiny_data, tmp_path / "run", *flags, ranks=2, faults=[fault])
+    before, after = checkpoint(tmp_path / "run", 3), checkpoint(tmp_path / "run", 4)
+    assert summary(tmp_path / "run")["skipped_steps"] == 1
+    assert all(np.array_equal(it, after.tensors[name]) for name, it in before.tensors.items() if "counters" not in name)
+
+
+def test_the_gpu_numerics_with_overlap_and_compression(tiny_data, tmp_path, alone):
+    flags = [*FLAGS, "--precision", "fp16", "--xla", "--compression", "fp16"]
+    table = small_table(model="tests.user_models:without_dropout")  # XLA draws other dropout masks
+    train(table, tiny_data, tmp_path / "half", *flags, "--bucket_mb", 0.001, ranks=2)
+    train(table, tiny_data, tmp_path / "full")
+    assert_same_weights(tmp_path / "full", tmp_path / "half", atol=5e-3)
+
+
+def test_synchronised_batch_norm_equals_one_large_batch(tiny_data, tmp_path):
+    table = small_table(model="tests.user_models:without_dropout", ranks=1, sync_batch_norm=True)
+    job = train(table, tiny_data, tmp_path / "two", "--max_steps", 8, "--xla", ranks=2)  # pieces of 2 and 3
+    train(table, tiny_data, tmp_path / "one", "--max_steps", 8)
+    assert "XLA is off" in job.output
+    assert_same_weights(tmp_path / "one", tmp_path / "two")
+
+
+def test_a_table_shaped_like_the_default_on_real_photos(photos, tmp_path):
+    for split in ("train", "val"):
+        shutil.copytree(photos / "val", tmp_path / "source" / split)
+    prepare(tmp_path / "source", tmp_path / "data")
+    table = load_table("imagenet-104min").to_json() | {"ranks": 2}
+    for number, phase in enumerate(table["phases"]):
+        phase.update(epoch=[number * 0.02, (number + 1) * 0.02], batch_size=2, lr=[rate / 1000 for rate in phase["lr"]])
+    table["eval"]["batch_size"] = 5
+    train(table, tmp_path / "data", tmp_path / "run", ranks=2)
+    assert [it["image_size"][0] for it in records(tmp_path / "run", "train")] == [128, 128, 224, 224, 288]
+    assert summary(tmp_path / "run")["eval"]["count"] == 250
+
+
+def test_several_ranks_never_train_without_horovod(tiny_data, tmp_path):
+    (tmp_path / "horovod.py").write_text("raise ImportError('undefined symbol')")
+    job = train(small_table(), tiny_data, tmp_path / "run", ranks=2, expect=2, cwd=tmp_path)
+    assert "Run `hvdtrain setup`" in job.output
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_gpu_that_tensorflow_cannot_use_is_an_error(tiny_data, tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Tesla V100 (UUID: GPU-1)'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:/usr/bin:/bin", "CUDA_VISIBLE_DEVICES": "GPU-1"}
+    assert "--device cpu" in train(small_table(), tiny_data, tmp_path / "run", expect=2, env=env).output
+    train(small_table(), tiny_data, tmp_path / "run", "--device", "cpu", "--max_steps", 0, env=env)
