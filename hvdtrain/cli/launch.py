@@ -41,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--grace", type=at_least(1.0), default=300.0, metavar="SECONDS", help="time allowed for a saved stop (300)"
     )
     parser.add_argument("--sagemaker", action="store_true", help="take the job from SageMaker's files in /opt/ml")
+    parser.add_argument("--strategy", "--data_dir", "--log_dir", dest="misplaced", help=argparse.SUPPRESS)
     where.add_arguments(parser)
 
     losses = parser.add_argument_group("failures and lost hosts")
@@ -167,6 +168,8 @@ def _program(flags: list[str], log_dir: Path) -> list[str]:
 
 
 def _refuse_contradictions(args: argparse.Namespace) -> None:
+    if args.misplaced is not None:
+        raise InputError("a training flag goes after `--`, as in `hvdtrain launch -np 2 -- --strategy demo`.")
     for flag in ("script", "nodes", "time", "partition", "sbatch"):
         if getattr(args, flag) and not args.slurm:
             raise InputError(f"--{flag} describes a Slurm job. Add --slurm.")

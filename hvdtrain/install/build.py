@@ -109,7 +109,8 @@ def _build_environment(target: Target, scratch: Path) -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join(filter(None, [str(tools), os.environ.get("PYTHONPATH")])),
         "PIP_CONSTRAINT": "",  # pins are for the user's environment, and may contradict the build tools' own
         "MPI_HOME": str(target.mpi.mpirun.parent.parent),
-        "CXXFLAGS": f"-include cstdint {os.environ.get('CXXFLAGS', '')}",  # GCC 13 no longer brings it in by accident
+        # From GCC 13 on, other headers no longer bring these in by accident.
+        "CXXFLAGS": f"-include cstdint -include stdexcept {os.environ.get('CXXFLAGS', '')}",
         "HOROVOD_CMAKE": str(tools / "cmake" / "data" / "bin" / "cmake"),
         **{f"HOROVOD_WITH_{part}": "1" for part in ("TENSORFLOW", "MPI", "GLOO")},
         **{f"HOROVOD_WITHOUT_{part}": "1" for part in ("PYTORCH", "MXNET", "NVTX")},

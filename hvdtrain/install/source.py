@@ -38,6 +38,10 @@ PATCHES = [
     ),
     # The same header by its old name, which would now define the class twice.
     Patch("horovod/tensorflow/mpi_ops.cc", '#include "tensorflow/compiler/xla/stream_executor/stream.h"\n', ""),
+    # GCC 14 refuses an assignment to this member, even in code that is never used.
+    Patch(
+        "third_party/flatbuffers/include/flatbuffers/stl_emulation.h", "const size_type count_;", "size_type count_;"
+    ),
     # Python 3.12 removed distutils, and horovodrun imports this file.
     Patch(
         "horovod/runner/js_run.py",

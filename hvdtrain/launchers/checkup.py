@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,9 +17,11 @@ _SLOW_BYTES_PER_SECOND = 200e6
 
 def run_ranks(command: Sequence[str], seconds: float) -> dict[str, Any]:
     """What `hvdtrain.cluster.diagnosis` reports."""
+    deadline = time.monotonic() + seconds
     with tempfile.TemporaryFile() as output:
         with Relay() as errors, no_leftovers():
-            code = wait_for([Process(command, stdout=output.fileno(), stderr=errors.pipe)], Orders(), limit=seconds)
+            ranks = Process(command, stdout=output.fileno(), stderr=errors.pipe)
+            code = wait_for([ranks], Orders(), also_abort=lambda: time.monotonic() > deadline)
         output.seek(0)
         reports = [line for line in output if line.startswith(b'{"ranks"')]
     if code == 0 and reports:

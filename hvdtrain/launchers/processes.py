@@ -90,16 +90,16 @@ def wait_for(
     orders: Orders,
     grace: float = math.inf,
     also_stop: Callable[[], bool] = lambda: False,
-    limit: float = math.inf,
+    also_abort: Callable[[], bool] = lambda: False,
 ) -> int | None:
-    """The exit code of the whole, or None if it was cut short: by an abort, at `limit`, or `grace` into a stop."""
-    deadline, requests, next_request, first_failure = time.monotonic() + limit, 0, 0.0, None
+    """The exit code of the whole, or None if it was cut short: by an abort, or `grace` seconds into a stop."""
+    deadline, requests, next_request, first_failure = math.inf, 0, 0.0, None
     while True:
         now, codes = time.monotonic(), [_exit_code(process) for process in processes]
         failures = [code for code in codes if code not in (None, EXIT_DONE, EXIT_STOPPED)]
         if failures and first_failure is None:
             first_failure, deadline = failures[0], min(deadline, now + _LAST_WORDS_SECONDS)
-        if None not in codes or now > deadline or orders.abort:
+        if None not in codes or now > deadline or orders.abort or also_abort():
             break
         if (orders.stop or also_stop()) and now >= next_request:
             # Repeated, because a request is lost on ranks that do not exist yet.

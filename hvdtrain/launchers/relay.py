@@ -1,9 +1,11 @@
 """Passes a job's standard error on, and remembers the reason it gave for failing."""
 
+import math
 import os
 import re
 import sys
 import threading
+import time
 from contextlib import suppress
 
 from hvdtrain.errors import ERROR_PREFIX
@@ -14,7 +16,9 @@ _BOILERPLATE = re.compile(
     r"|\w+ detected that one or more processes exited|(thus causing )?the job to be terminated\. The first process"
     r"| +Process name: \[| +Exit code: +\d+$"
 )
+_SSH_GAVE_UP = re.compile(r"Timeout, server \S+ not responding")
 _DRAIN_SECONDS = 5
+_DYING_SECONDS = 15
 
 
 class Relay:
@@ -23,6 +27,7 @@ class Relay:
     def __init__(self) -> None:
         self.first_error: str | None = None
         self.lines_since_error = 0
+        self._failed_at = math.inf
         self._source, self.pipe = os.pipe()
         self._thread = threading.Thread(target=self._copy, daemon=True)
 
@@ -34,6 +39,10 @@ class Relay:
         os.close(self.pipe)
         self._thread.join(_DRAIN_SECONDS)
 
+    def is_overdue(self) -> bool:
+        """The job has failed, and should have ended by now. Open MPI waits for ever for a host that is silent."""
+        return time.monotonic() > self._failed_at + _DYING_SECONDS
+
     def _copy(self) -> None:
         in_boilerplate = False
         with os.fdopen(self._source, errors="replace") as lines:
@@ -43,8 +52,9 @@ class Relay:
                     continue
                 if self.first_error is not None:
                     self.lines_since_error += 1
-                elif ERROR_PREFIX in line:
-                    self.first_error = line.partition(ERROR_PREFIX)[2].strip()
+                elif ERROR_PREFIX in line or _SSH_GAVE_UP.match(line):
+                    self.first_error = line.split(ERROR_PREFIX, 1)[-1].strip()
+                    self._failed_at = time.monotonic()
                 with suppress(OSError):  # with the terminal gone, the job must still be able to write and save
                     sys.stderr.write(line)
                     sys.stderr.flush()

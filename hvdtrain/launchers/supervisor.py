@@ -26,6 +26,7 @@ from hvdtrain.terminal import say, warn
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 # Long enough for the last job's ranks on other hosts to end and free the run folder.
 _RESTART_PAUSE_SECONDS = 5
+_LINES_THAT_BURY_AN_ERROR = 5
 
 
 @dataclass(frozen=True)
@@ -64,14 +65,14 @@ def supervise(
 
 def _run_once(command: Sequence[str], orders: Orders, grace: float, also_stop: Callable[[], bool], relay: bool) -> int:
     with Relay() as errors, no_leftovers():
-        code = wait_for([Process(command, stderr=errors.pipe if relay else None)], orders, grace, also_stop)
-    if code is None:
+        job = Process(command, stderr=errors.pipe if relay else None)
+        code = wait_for([job], orders, grace, also_stop, errors.is_overdue)
+    if code is None and not errors.first_error:
         cause = "on QUIT" if orders.abort else f"because it had not stopped after --grace {grace:g} s"
         say(f"{ERROR_PREFIX}the job was killed {cause}. The same command resumes from its last checkpoint.")
-        return EXIT_FAILED
-    if code not in (EXIT_DONE, EXIT_STOPPED) and errors.first_error and errors.lines_since_error > 5:
-        say(f"{ERROR_PREFIX}{errors.first_error}")  # the echoes of other ranks have buried it
-    return code
+    if code not in (EXIT_DONE, EXIT_STOPPED) and errors.lines_since_error > _LINES_THAT_BURY_AN_ERROR:
+        say(f"{ERROR_PREFIX}{errors.first_error}")
+    return EXIT_FAILED if code is None else code
 
 
 @contextmanager

@@ -1,0 +1,100 @@
+import json
+import re
+import runpy
+import shutil
+import signal
+import sys
+
+import pytest
+
+from hvdtrain.locations import launch_dir
+from tests.launchers.bench import TABLE, newest_step, outcome, summary
+from tests.launchers.machines import ADDRESSES
+
+pytestmark = pytest.mark.ranks
+
+HYPERPARAMETERS = {
+    "strategy": repr(TABLE),
+    "log_samples": "True",
+    "clear_log": "true",
+    "save_checkpoints_steps": "10",
+    "device": '"cpu"',
+    "sagemaker_container_log_level": "20",
+}
+
+
+class Container:
+    def __init__(self, bench, host="algo-1", hosts=("algo-1",), machine=None):
+        self._bench, self._machine = bench, machine
+        self._resources = {"current_host": host, "hosts": hosts, "network_interface_name": "eth0"}
+        self.root = bench.folder / host
+        self.run = self.root / "checkpoints" / "imagenet_resnet"
+
+    def start(self, checkpoints=None, **hyperparameters):
+        """On a new instance, to which SageMaker restores only the checkpoints."""
+        shutil.rmtree(self.root, ignore_errors=True)
+        for folder in ("input/config", "input/data/training", "model", "output"):
+            (self.root / folder).mkdir(parents=True)
+        if checkpoints:
+            shutil.copytree(checkpoints, self.root / "checkpoints")
+        (self.root / "input/config/resourceconfig.json").write_text(json.dumps(self._resources))
+        (self.root / "input/config/hyperparameters.json").write_text(json.dumps(HYPERPARAMETERS | hyperparameters))
+        entry = launch_dir() / "entrypoint.sh"
+        return self._bench.start(entry, "train", machine=self._machine, SAGEMAKER_BASE_DIR=str(self.root))
+
+
+def interrupt_and_continue(bench, containers, **hyperparameters):
+    """Returns the first host's output after the interruption."""
+    first = containers[0]
+    bench.slow_steps.touch()
+    jobs = [container.start(**hyperparameters) for container in reversed(containers)]
+    jobs[-1].wait_for_checkpoint(first.run)
+    for job in jobs:
+        job.signal(signal.SIGTERM)
+    assert [job.finish() for job in jobs] == [75] * len(jobs)
+    assert summary(first.run)["step"] == newest_step(first.run)
+    assert not (first.root / "output" / "failure").exists()
+    bench.slow_steps.unlink()
+    uploaded = (first.root / "checkpoints").rename(bench.folder / "s3")
+    jobs = [container.start(uploaded, **hyperparameters) for container in containers]
+    assert [job.finish() for job in jobs] == [0] * len(jobs)
+    assert "steps@0 " not in jobs[0].output
+    return jobs[0].output
+
+
+def test_one_host_continues_after_a_spot_interruption(bench, straight_run):
+    container = Container(bench)
+    output = interrupt_and_continue(bench, [container], ranks_per_host="2")
+    assert outcome(container.root / "model" / "imagenet_resnet") == outcome(straight_run)
+    assert list((container.root / "model").rglob("saved_model.pb"))
+
+    definitions = runpy.run_path(launch_dir() / "sagemaker_estimator.py")["METRIC_DEFINITIONS"]
+    metrics = {metric["Name"]: float(re.findall(metric["Regex"], output)[-1]) for metric in definitions}
+    assert metrics["validation:top1"] == pytest.approx(100 * summary(container.run)["eval"]["top1"], abs=1e-3)
+    assert metrics["validation:loss"] == pytest.approx(summary(container.run)["eval"]["loss"], abs=1e-2)
+    assert metrics["train:learning_rate"] == TABLE["phases"][0]["lr"]
+
+
+def test_two_hosts_continue_after_a_spot_interruption(network, bench, straight_run):
+    containers = [Container(bench, machine.name, list(ADDRESSES), machine) for machine in (network.a, network.b)]
+    interrupt_and_continue(bench, containers)
+    assert outcome(containers[0].root / "model" / "imagenet_resnet") == outcome(straight_run)
+    assert list((containers[1].root / "model").iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("hyperparameters", "reason"),
+    [({"sede": "1"}, "Did you mean --seed"), ({"model": "no_such_module:model"}, "no_such_module")],
+)
+def test_the_reason_for_a_failure_is_written_for_sagemaker(bench, hyperparameters, reason):
+    container = Container(bench)
+    assert container.start(**hyperparameters).finish() == 2
+    assert reason in (container.root / "output" / "failure").read_text()[:1024]
+
+
+def test_script_mode_trains_as_the_toolkit_starts_it(bench, straight_run):
+    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", "2", "--tag-output", "-bind-to", "none"]
+    script = [sys.executable, "-m", "mpi4py", launch_dir() / "sagemaker_script.py"]
+    added = ["--clear_log", "True", "--model_dir", "s3://bucket/job/model"]
+    assert bench.start(*mpirun, *script, *bench.flags, *added).finish() == 0
+    assert outcome(bench.run) == outcome(straight_run)
