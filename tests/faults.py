@@ -60,7 +60,9 @@ def plant():
         return run(self, at, *arguments)
 
     def faulty_evaluate(*arguments):
-        strike("eval", _step + 1 if _step is not None else None)
+        global _step
+        _step = None
+        strike("eval")
         return evaluate(*arguments)
 
     def faulty_write(checkpoint, folder):

@@ -63,4 +63,7 @@ class Subclassed(keras.Model):
         self.conv, self.pool, self.dense = layers.Conv2D(4, 3), layers.GlobalMaxPooling2D(), layers.Dense(classes)
 
     def call(self, images):
-        return self.dense(self.pool(self.conv(images)))
+        features = self.pool(self.conv(images))
+        if tf.reduce_max(features) > 1e6:  # Python control flow on a tensor
+            features = features / 2
+        return self.dense(features)

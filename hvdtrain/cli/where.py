@@ -60,8 +60,8 @@ def transport(args: argparse.Namespace) -> Transport:
     return Transport(args.gloo, Ssh(args.ssh_port), args.network_interface, names)
 
 
-def surveyor(ssh: Ssh, training_flags: Sequence[str] = ()) -> partial[dict[str, Facts | Refusal]]:
-    return partial(survey, ssh=ssh, question=python_module("hvdtrain.cli.describe_host", *training_flags))
+def surveyor(transport: Transport, training_flags: Sequence[str] = ()) -> partial[dict[str, Facts | Refusal]]:
+    return partial(survey, transport=transport, question=python_module("hvdtrain.cli.describe_host", *training_flags))
 
 
 def _port(text: str) -> int:

@@ -40,7 +40,7 @@ def import_tensorflow() -> ModuleType:
     os.environ.setdefault("TF_USE_CUDNN_BATCHNORM_SPATIAL_PERSISTENT", "1")
     if platform.machine() == "x86_64":
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # TensorFlow leaves it off on CPUs with only AVX2
-    with _quiet():
+    with _quiet(), _hidden("matplotlib", "scipy.signal", "scipy.sparse"):
         import tensorflow as tf
 
         tf.config.list_physical_devices()
@@ -92,6 +92,18 @@ def _share_of_cores(local_size: int) -> int:
     with suppress(psutil.Error):
         pool |= set(psutil.Process(os.getppid()).cpu_affinity() or [])  # the launcher's, if it has bound this rank
     return max(1, min(len(own), len(pool) // local_size))
+
+
+@contextmanager
+def _hidden(*modules: str) -> Iterator[None]:
+    """Keras imports these if it finds them, for plots and audio. That is a third of every rank's start-up."""
+    absent = [name for name in modules if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(absent))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in absent:
+            del sys.modules[name]
 
 
 @contextmanager

@@ -163,7 +163,7 @@ class Watchdog:
             elif "beat" in message:
                 self._monitor.hear(self._peers[link], Beat(*message["beat"]), time.monotonic())
             elif "failure" in message:
-                self._end(Verdict(**message["failure"]), speak=link is not self._hub)
+                self._end(Verdict(**message["failure"]), speak=link is not self._hub and "spoken" not in message)
             elif "leaving" in message:
                 return self._drop(link)
         return None
@@ -175,24 +175,24 @@ class Watchdog:
         self._monitor.forget(self._peers.pop(link, -1))
 
     def _end_without_hub(self, verdict: Verdict) -> NoReturn:
+        assert self._hub is not None
+        self._hub.send(failure=asdict(verdict), spoken=True)  # mpirun thaws a frozen rank before it kills it
         if self._cluster.rank > 1:
             time.sleep(_ECHO_SECONDS)  # rank 1 speaks, if it is there
         self._end(verdict, speak=True)
 
     def _end(self, verdict: Verdict, speak: bool) -> NoReturn:
         """The main thread may be inside a collective that never returns, so there is no unwinding."""
-        if not speak:
-            with suppress(OSError):  # the launcher kills everyone at the first exit, so let rank 0 finish
-                assert self._hub is not None
-                self._hub.socket.settimeout(_LAST_WORDS_SECONDS + 5)
-                while True:
-                    self._hub.receive()
-            os._exit(verdict.exit_code)
         for link in self._peers:
             link.send(failure=asdict(verdict))
         with suppress(OSError):
-            sys.stdout.flush()
-            say(f"{verdict.traceback}{ERROR_PREFIX}{verdict.message}")
+            if speak:
+                sys.stdout.flush()
+                say(f"{verdict.traceback}{ERROR_PREFIX}{verdict.message}")
+            elif self._hub is not None:  # the launcher kills everyone at the first exit, so let rank 0 finish
+                self._hub.socket.settimeout(_LAST_WORDS_SECONDS + 5)
+                while True:
+                    self._hub.receive()
         recorder = threading.Thread(target=self.on_failure, args=[verdict], daemon=True)  # the disk may be what hung
         recorder.start()
         recorder.join(_LAST_WORDS_SECONDS)

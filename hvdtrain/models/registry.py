@@ -4,10 +4,13 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from types import MethodType
 
 import keras
+import tensorflow as tf
 
 from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.models.applications import application, application_names
@@ -45,7 +48,7 @@ def build_model(spec: ModelSpec, precision: str = "fp32", seed: int = 0) -> kera
     previous_policy = keras.config.dtype_policy()
     keras.config.set_dtype_policy(_POLICIES[precision])
     try:
-        model = MODELS.get(spec.name, _users_model if spec.is_users else application)(spec)
+        model = MODELS.get(spec.name, _users_model if ":" in spec.name else application)(spec)
         _check_input(model, spec)
         _check_output(model, spec)
         if spec.embedding:
@@ -93,10 +96,20 @@ def _users_model(spec: ModelSpec) -> keras.Model:
     model = function(spec.classes, **spec.options)
     if not isinstance(model, keras.Model):
         raise InputError(f"model {spec.name} returned a {type(model).__name__}, not a keras.Model.")
+    _allow_python_control_flow(model)
     if getattr(model, "inputs", None):
         return model
     inputs = keras.Input(spec.input_shape, name="inputs")
     return keras.Model(inputs, model(inputs), name="model")
+
+
+def _allow_python_control_flow(model: keras.Model) -> None:
+    """A user's layers may branch on tensors, as `fit` allows. AutoGraph is slow, so it rewrites only those."""
+    for _, layer in walk(model):
+        call = type(layer).call
+        if not call.__module__.startswith("keras."):
+            with suppress(Exception):  # without its source, it runs as written
+                layer.call = MethodType(tf.autograph.to_graph(call), layer)
 
 
 def _check_input(model: keras.Model, spec: ModelSpec) -> None:

@@ -33,17 +33,13 @@ class ModelSpec:
     def takes_images(self) -> bool:
         return len(self.input_shape) == 3
 
-    @property
-    def is_users(self) -> bool:
-        return ":" in self.name
-
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "ModelSpec":
         stored = values["normalisation"]
-        typed = {
+        typed: dict[str, Any] = {
             "class_names": tuple(values["class_names"]),
             "input_shape": tuple(values["input_shape"]),
             "normalisation": Normalisation(tuple(stored["mean"]), tuple(stored["std"]), stored["bgr"]),

@@ -50,7 +50,7 @@ class CheckpointStore:
 
     def newest_whole(self) -> tuple[Checkpoint | None, list[str]]:
         """With what is wrong with each newer one."""
-        problems = []
+        problems: list[str] = []
         for _, folder in reversed(self.listing()):
             try:
                 return read_checkpoint(folder), problems

@@ -33,9 +33,9 @@ def _changes_to_data(job: Job, state: RunState, old: Plan) -> list[str]:
     if (classes := tuple(state.model["class_names"])) != job.class_names:
         differing = sorted(set(classes) ^ set(job.class_names))[:3]
         changes.append(f"classes: were {len(classes)}, now {len(job.class_names)} (not in both: {differing})")
-    used = [phase.settings for phase in old.phases if phase.start_step < state.step]
+    used = [f"{it.settings.data_dir}/{it.settings.prefix}" for it in old.phases if it.start_step < state.step]
     now = job.data_identity()
-    for source in dict.fromkeys(f"{part.data_dir}/{part.prefix}" for part in [*used, old.table.eval]):
+    for source in dict.fromkeys([*used, f"{old.table.eval.data_dir}/{old.table.eval.prefix}"]):
         if source in now and (was := state.data.get(source)) and was != now[source]:
             described = [
                 f"{data['images']:,} images, fingerprint {data['fingerprint'][:12]}" for data in (was, now[source])

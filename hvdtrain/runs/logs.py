@@ -22,7 +22,7 @@ def metrics_line(record: Record) -> str:
 
 
 def text_line(record: Record) -> str | None:
-    r = {key: math.nan if value is None else value for key, value in record.items()}
+    r: Record = {key: math.nan if value is None else value for key, value in record.items()}
     if r["kind"] == "train":
         return (
             f"Log @train: steps@{r['step']} epoch@{r['epoch']:.1f} im/s@{r['images_per_second']:.2f} "

@@ -70,7 +70,7 @@ def _signatures(trained: Pretrained, standalone: Standalone) -> dict[str, tf.typ
                 )
             return head(tf.cast(inputs, tf.float32))
 
-        return tf.function(serve, autograph=spec.is_users).get_concrete_function(given)
+        return tf.function(serve, autograph=False).get_concrete_function(given)
 
     if spec.takes_images:
         encoded = functools.partial(

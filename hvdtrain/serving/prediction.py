@@ -28,9 +28,7 @@ def predict(trained: Pretrained, files: Sequence[Path], top_k: int, batch_size: 
     def fit(image: tf.Tensor) -> tf.Tensor:
         return show(view, image, view.image_size)
 
-    @tf.function(
-        input_signature=[tf.TensorSpec([None, *view.image_size, 3], tf.uint8)], autograph=network.needs_autograph
-    )
+    @tf.function(input_signature=[tf.TensorSpec([None, *view.image_size, 3], tf.uint8)], autograph=False)
     def classify(images: tf.Tensor) -> tf.Tensor:
         return tf.nn.softmax(class_logits(network.logits(images, *weights)))
 

@@ -64,8 +64,8 @@ class Plan:
         index, start_step, global_batch = len(self.phases), self.total_steps, phase.batch_size * self.slices
         start, end = map(_exact, phase.epoch)
         for epoch in range(math.floor(start), math.ceil(end)):
-            first = math.floor(max(start - epoch, 0) * images)
-            last = math.floor(min(end - epoch, 1) * images)
+            first = math.floor(max(start - epoch, Fraction(0)) * images)
+            last = math.floor(min(end - epoch, Fraction(1)) * images)
             if steps := (last - first) // global_batch:
                 self._stretches.append(_Stretch(self.total_steps, index, epoch, first))
                 self.total_steps += steps

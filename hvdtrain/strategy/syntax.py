@@ -42,7 +42,7 @@ class Document:
 
 
 def parse(text: str, name: str) -> Document:
-    text = text.translate(_WORD_PROCESSOR)
+    text = re.sub(r"(?m)^```\w*$", "", text.translate(_WORD_PROCESSOR))  # pasted from Markdown
     text = re.sub(r"(?m)^[ \t]+|[ \t]+$", lambda blank: blank[0].expandtabs(4), text)
     text = textwrap.dedent(re.sub(r"(?m)^(\s*)//", r"\1#", text))
     try:

@@ -39,7 +39,8 @@ def _necks(nodes: list[Any]) -> dict[int, keras.KerasTensor]:
     if len(set(weights)) < len(weights):
         return {}  # a shared weight would belong to two parts
     last_use = {id(tensor): index for index, node in enumerate(nodes) for tensor in node.input_tensors}
-    necks, live = {}, []
+    necks = {}
+    live: list[keras.KerasTensor] = []
     for index, node in enumerate(nodes[:-1]):
         live = [tensor for tensor in [*live, *node.outputs] if last_use.get(id(tensor), 0) > index]
         if len(live) == 1 and not node.is_input:

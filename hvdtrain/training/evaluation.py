@@ -34,7 +34,7 @@ class Scores:
     def worst_classes(self, names: Sequence[str]) -> list[dict[str, Any]]:
         counts = np.bincount(self.labels)
         hits = np.bincount(self.labels, self.ranks < 1)
-        worst = sorted(np.flatnonzero(counts), key=lambda label: hits[label] / counts[label])[:_WORST_CLASSES]
+        worst = sorted(np.flatnonzero(counts).tolist(), key=lambda label: hits[label] / counts[label])[:_WORST_CLASSES]
         return [{"name": names[it], "count": int(counts[it]), "top1": float(hits[it] / counts[it])} for it in worst]
 
 
@@ -44,7 +44,7 @@ class Evaluator:
     ) -> None:
         """`label_map` gives the model's class for each of the data's, where they differ."""
         self._network, self.data, self._cluster, self._xla, self._label_map = network, data, cluster, xla, label_map
-        self._function = tf.function(self._score, jit_compile=xla, autograph=network.needs_autograph)
+        self._function = tf.function(self._score, jit_compile=xla, autograph=False)
         self._graphs: dict[tuple[int | None, ...], Any] = {}
 
     @property

@@ -37,7 +37,7 @@ class Gradients:
         self._network, self._state, self._table, self._cluster = network, state, table, cluster
         self._first_trained = len(network.parts) - 1 if frozen else 0
         self._mixes = any(phase.mixup or phase.cutmix for phase in table.phases)
-        compiled = functools.partial(tf.function, jit_compile=True, autograph=network.needs_autograph)
+        compiled = functools.partial(tf.function, jit_compile=True, autograph=False)
         in_segments = xla and cluster.size > 1 and len(network.parts) > 1
         segment: Callable[..., Any] = compiled if in_segments else lambda function: function
         self._segments = [segment(self._segment(index, part)) for index, part in enumerate(network.parts)]
@@ -45,7 +45,7 @@ class Gradients:
         self._local = compiled(self._local_sums) if xla and not in_segments else self._local_sums
 
     def __call__(
-        self, piece: PieceInput, earlier: Sums | None, reduce: tf.Tensor, votes: tf.Tensor, arrivals: tf.Variable
+        self, arrivals: tf.Variable, piece: PieceInput, earlier: Sums | None, reduce: tf.Tensor, votes: tf.Tensor
     ) -> tuple[Sums, tf.Tensor]:
         sums = self._local(piece)
         if earlier is not None:

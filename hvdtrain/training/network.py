@@ -67,8 +67,6 @@ class Network:
         synchronise: Allreduce | None = None,
     ) -> None:
         self.spec = spec
-        # A user's layers may branch on tensors in Python. Others need no AutoGraph, which is slow to trace.
-        self.needs_autograph = spec.is_users
         install_kernels(model, synchronise, fuse_inference=spec.name in RESNETS)
         head = (model.get_layer("embedding") if spec.embedding else head_of(model)[1]) if separate_head else None
         variables = named_variables(model)

@@ -90,9 +90,7 @@ class Step:
                 tf.TensorSpec([]),
             )
             earlier = tf.nest.map_structure(tf.TensorSpec.from_tensor, gradients.zeros()) if accumulates else None
-            function = tf.function(
-                lambda *arguments: gradients(*arguments, self._arrivals), autograph=self._network.needs_autograph
-            )
+            function = tf.function(lambda *arguments: gradients(self._arrivals, *arguments), autograph=False)
             self.graphs[frozen, accumulates, shape] = function.get_concrete_function(
                 piece, earlier, tf.TensorSpec([], tf.bool), tf.TensorSpec([len(Votes._fields)])
             )

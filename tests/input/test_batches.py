@@ -71,9 +71,8 @@ def test_pixels_are_the_drawn_window_at_any_decoding_ratio(tmp_path, size):
     for image, index, (top, left, height, width), flip in zip(images, indices, windows, flips, strict=True):
         box = (left, top, left + width, top + height)
         expected = np.asarray(Image.open(io.BytesIO(jpegs[index])).resize(size[::-1], Image.Resampling.BILINEAR, box))
-        assert np.abs(image - (expected[:, ::-1] if flip else expected).astype(float)).mean() < (
-            9 if size[0] < 50 else 2
-        )
+        expected = expected[:, ::-1] if flip else expected
+        assert np.abs(image - expected.astype(float)).mean() < (7 if shrinks.any() else 2)
 
 
 def test_damage_is_named_by_file_and_offset(tmp_path):

@@ -28,7 +28,9 @@ def resampled(x, matrix=((1, 0), (0, 1)), shift=(0, 0)):
 
 
 def equalised(x):
-    return np.dstack([255 * (x[..., c][..., None] > x[..., c].ravel()).mean(-1) for c in range(3)])
+    """A level for every `step` darker pixels, with the whole-number step of AutoAugment's code."""
+    channels = [x[..., c] for c in range(3)]
+    return np.dstack([(c[..., None] > c.ravel()).sum(-1) / ((c < c.max()).sum() // 255) for c in channels]).clip(0, 255)
 
 
 SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]])[..., None] / 13

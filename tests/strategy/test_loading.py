@@ -34,6 +34,7 @@ strategy = dict(ranks=2, phases=[
         TABLE.replace("batch_size", "Batch-Size").replace("linear", "\u201cLinear\u201d").encode(),
         TABLE.replace(": ", ":\u00a0").replace("    ", "\t").encode(),
         TABLE.replace("- {", "- &first {").replace("- epoch", "- <<: *first\n    epoch").encode(),
+        f"```yaml\n{TABLE}```\n".encode(),
         AS_PYTHON.encode(),
     ],
 )

@@ -1,0 +1,29 @@
+"""Prints the table of docs/performance.md. It wants two idle cores, and root for the slow link."""
+
+import argparse
+import re
+import tempfile
+from pathlib import Path
+
+from benchmarks.throughput import Throughput
+from benchmarks.time_to_accuracy import time_to_accuracy
+
+PARTS = ["input", "training", "overhead", "scaling", "slow_link", "accuracy"]
+
+parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+parser.add_argument("--photos", type=Path, required=True, help="a folder of 250 full-size ImageNet photos")
+parser.add_argument("--tiny_imagenet", type=Path, required=True, help="20 classes of Tiny ImageNet")
+parser.add_argument("--torch_python", required=True, help="the python of an environment with torch, NumPy and Pillow")
+parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+args = parser.parse_args()
+
+with tempfile.TemporaryDirectory() as scratch:
+    throughput = Throughput(args.photos, args.torch_python, args.rounds, Path(scratch))
+    about = dict(
+        re.findall(r"^(model name|cpu family|model)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    )
+    print(", ".join(f"{name}: {value}" for name, value in about.items()))
+    print("\n| Measure | Against | Ours | Theirs | Ratio | Target |\n|---|---|---|---|---|---|")
+    for part in args.only:
+        time_to_accuracy(args.tiny_imagenet, Path(scratch)) if part == "accuracy" else getattr(throughput, part)()

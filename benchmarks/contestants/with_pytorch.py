@@ -1,0 +1,85 @@
+"""PyTorch with Pillow: with_pytorch.py input|fp32|bf16 FOLDER SIZE BATCH. Under torchrun it uses DDP.
+
+The crop and the model do what torchvision's RandomResizedCrop and resnet50 do, so that only torch need be installed.
+"""
+
+import math
+import os
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+part, folder, size, batch_size = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4])
+
+
+class Photos(torch.utils.data.Dataset):
+    """Batches stay uint8 until they reach the model, which is faster than ToTensor and Normalize."""
+
+    files = sorted(folder.glob("*.jpg"))
+
+    def __len__(self):
+        return 10**6
+
+    def __getitem__(self, index):
+        image = Image.open(self.files[index % len(self.files)]).convert("RGB")
+        for _ in range(10):
+            area, aspect = random.uniform(0.08, 1) * image.width * image.height, (4 / 3) ** random.uniform(-1, 1)
+            width, height = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+            if width <= image.width and height <= image.height:
+                left, top = random.randint(0, image.width - width), random.randint(0, image.height - height)
+                image = image.crop((left, top, left + width, top + height))
+                break
+        image = image.resize((size, size), Image.Resampling.BILINEAR)
+        if random.random() < 0.5:
+            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        return torch.from_numpy(np.array(image)), index % 250
+
+
+def conv_norm(inputs, outputs, kernel, stride=1):
+    return [nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs)]
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs, width, stride):
+        super().__init__()
+        squeezed = [*conv_norm(inputs, width, 1), nn.ReLU(True), *conv_norm(width, width, 3, stride), nn.ReLU(True)]
+        self.branch = nn.Sequential(*squeezed, *conv_norm(width, 4 * width, 1))
+        self.shortcut = nn.Sequential(*conv_norm(inputs, 4 * width, 1, stride) if inputs != 4 * width else [])
+
+    def forward(self, x):
+        return self.branch(x).add_(self.shortcut(x)).relu_()
+
+
+def resnet50():
+    layers, inputs = [*conv_norm(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)], 64
+    for stage, blocks in enumerate((3, 4, 6, 3)):
+        for block in range(blocks):
+            layers.append(Bottleneck(inputs, 64 << stage, 2 if stage and not block else 1))
+            inputs = 256 << stage
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 250))
+
+
+# On one core, a worker process would only add copying.
+loader = torch.utils.data.DataLoader(Photos(), batch_size, shuffle=True, num_workers=0 if part == "input" else 1)
+if part == "input":
+    for step, _ in enumerate(loader):
+        print(f"steps@{step}")
+
+model = resnet50().to(memory_format=torch.channels_last)
+if "RANK" in os.environ:
+    torch.distributed.init_process_group("gloo")
+    model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+optimizer = torch.optim.SGD(model.parameters(), 0.001, momentum=0.9, nesterov=True, weight_decay=2e-4, fused=True)
+for step, (images, labels) in enumerate(loader):
+    with torch.autocast("cpu", torch.bfloat16, enabled=part == "bf16"):
+        loss = nn.functional.cross_entropy(model(images.permute(0, 3, 1, 2).float().sub_(115).div_(70)), labels)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    if os.environ.get("RANK", "0") == "0":
+        print(f"steps@{step}")

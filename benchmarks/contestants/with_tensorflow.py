@@ -1,0 +1,60 @@
+"""Stock tf.data and Keras, written as their guides suggest: with_tensorflow.py input|train FOLDER SIZE BATCH."""
+
+import os
+import sys
+
+import keras
+import tensorflow as tf
+
+part, folder, size, batch_size = sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
+is_distributed = "TF_CONFIG" in os.environ
+if is_distributed:
+    tf.config.threading.set_intra_op_parallelism_threads(1)
+strategy = tf.distribute.MultiWorkerMirroredStrategy() if is_distributed else tf.distribute.get_strategy()
+FEATURES = {
+    "image/encoded": tf.io.FixedLenFeature([], tf.string),
+    "image/class/label": tf.io.FixedLenFeature([], tf.int64),
+}
+
+
+def parse(record):
+    example = tf.io.parse_single_example(record, FEATURES)
+    image = tf.io.decode_jpeg(example["image/encoded"], channels=3)
+    begin, extent, _ = tf.image.sample_distorted_bounding_box(
+        tf.shape(image),
+        tf.zeros([1, 0, 4]),
+        min_object_covered=0.0,
+        area_range=(0.08, 1),
+        use_image_if_no_bounding_boxes=True,
+    )
+    image = tf.image.resize(tf.ensure_shape(tf.slice(image, begin, extent), [None, None, 3]), [size, size])
+    return tf.image.random_flip_left_right(image), example["image/class/label"] - 1
+
+
+def dataset(_=None):
+    records = tf.data.TFRecordDataset(tf.io.gfile.glob(f"{folder}/train-*")).shuffle(1000).repeat()
+    return records.map(parse, tf.data.AUTOTUNE, deterministic=False).batch(batch_size, drop_remainder=True).prefetch(2)
+
+
+def report(step, _=None):
+    print(f"steps@{step}")
+
+
+if part == "input":
+    for step, _ in enumerate(dataset()):
+        report(step)
+
+with strategy.scope():
+    model = keras.Sequential(
+        [
+            keras.layers.Rescaling(1 / 127.5, -1),
+            keras.applications.ResNet50(
+                weights=None, input_shape=(size, size, 3), classes=250, classifier_activation=None
+            ),
+        ]
+    )
+    model.build((None, size, size, 3))
+    optimizer = keras.optimizers.SGD(0.001, momentum=0.9, nesterov=True, weight_decay=2e-4)
+    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), jit_compile=False)
+data = strategy.distribute_datasets_from_function(dataset) if is_distributed else dataset()
+model.fit(data, steps_per_epoch=10**6, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=report)])

@@ -1,0 +1,162 @@
+"""The rows of the table that are in images a second."""
+
+import json
+import os
+import shutil
+import socket
+import statistics
+import sys
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.turns import Contestant, race, row
+from hvdtrain.datasets.prepare import prepare
+from hvdtrain.datasets.splits import open_split
+from hvdtrain.datasets.trees import list_images
+from tests.jobs import launcher_words, write_table
+
+CONTESTANTS = Path(__file__).with_name("contestants")
+BATCH, INPUT_BATCH, SIZE = 32, 125, 128
+RESNET50_BYTES = 4 * 24_020_282  # with 250 classes
+CORES = sorted(os.sched_getaffinity(0))[:2]
+ONE_CORE, TWO_CORES = (["taskset", "-c", ",".join(map(str, CORES[:count]))] for count in (1, 2))
+TENSORFLOW = {"TF_ENABLE_ONEDNN_OPTS": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
+
+
+class Throughput:
+    def __init__(self, photos, torch_python, rounds, scratch):
+        """Every contestant reads the same JPEG bytes: as records, or for PyTorch as files."""
+        self._torch, self._rounds, self._scratch, self._data = torch_python, rounds, scratch, scratch / "data"
+        for number, photo in enumerate(list_images([photos])):
+            for split, copies in (("train", 4), ("val", 1)):
+                (folder := scratch / "source" / split / f"{number % 250:03}").mkdir(parents=True, exist_ok=True)
+                for copy in range(copies):
+                    shutil.copy(photo, folder / f"{number}-{copy}.jpg")
+        prepare(scratch / "source", self._data)
+        for size in ("160", "320"):
+            split = open_split(self._data, size, "train")
+            (scratch / size).mkdir()
+            for number, jpeg in enumerate(split.read(np.arange(split.count))):
+                (scratch / size / f"{number}.jpg").write_bytes(jpeg)
+
+    def input(self):
+        for folder, size in (("160", 128), ("320", 224)):
+            flags, arguments = self._flags(1, INPUT_BATCH, size, folder, model="resnet8"), [size, INPUT_BATCH]
+            commands = {
+                "ours": [sys.executable, CONTESTANTS / "ours.py", "input", *flags],
+                "tf.data": [
+                    sys.executable,
+                    CONTESTANTS / "with_tensorflow.py",
+                    "input",
+                    self._data / folder,
+                    *arguments,
+                ],
+                "torch": [self._torch, CONTESTANTS / "with_pytorch.py", "input", self._scratch / folder, *arguments],
+            }
+            rates = race(
+                [Contestant(name, ONE_CORE + it, INPUT_BATCH, 20, TENSORFLOW) for name, it in commands.items()],
+                self._rounds,
+            )
+            measure = f"Input on one core, {folder} set to {size} px"
+            row(measure, "Stock tf.data", rates["ours"], rates["tf.data"], "1.5")
+            row(measure, "DataLoader with Pillow", rates["ours"], rates["torch"], "2")
+
+    def training(self):
+        for ranks in (1, 2):
+            field = [self._ours("ours", ranks), self._keras(ranks), self._pytorch("fp32", ranks)]
+            field += [self._ours("ours bf16", ranks, "--precision", "bf16"), self._pytorch("bf16", ranks)]
+            rates, measure = race(field, self._rounds), f"ResNet-50, {ranks} rank{'s' * (ranks > 1)}"
+            row(f"{measure}, fp32", "Keras", rates["ours"], rates["keras"], "1.3")
+            row(f"{measure}, fp32", "PyTorch", rates["ours"], rates["fp32"], "1.0")
+            row(f"{measure}, bf16", "PyTorch", rates["ours bf16"], rates["bf16"], "none")
+
+    def overhead(self):
+        bare = Contestant(
+            "bare", [*TWO_CORES, sys.executable, CONTESTANTS / "ours.py", "bare", *self._flags(1)], BATCH, 10
+        )
+        whole = self._ours("whole", 1, "--save_checkpoints_steps", 10, steps=10)
+        rates = race([whole, bare], self._rounds)
+        row("Trainer, logging every step, saving every 10", "Its bare step", rates["whole"], rates["bare"], "0.95")
+
+    def scaling(self):
+        rates = race([self._ours("two", 2), self._ours("one", 1, cores=ONE_CORE)], self._rounds)
+        row(
+            "2 ranks on a core each",
+            "Twice one rank on one core",
+            rates["two"],
+            [2 * it for it in rates["one"]],
+            "0.92",
+        )
+
+    def slow_link(self):
+        from tests.launchers.machines import ADDRESSES, SSH_PORT, Network
+
+        step_seconds = BATCH / statistics.median(race([self._ours("one", 1, cores=ONE_CORE)], 1)["one"])
+        megabits = round(8 * RESNET50_BYTES / 1e6 / (step_seconds / 2))  # each host sends the gradients' size once
+        options = {"ours": ["--compression", "fp16"], "overlap": [], "plain": ["--bucket_mb", 10**6]}
+        field, networks = [], []
+        try:
+            for name, flags in options.items():
+                networks.append(network := Network(Path(tempfile.mkdtemp(dir=self._scratch))))
+                for machine in (network.a, network.b):
+                    machine.shell('tc qdisc add dev eth0 root tbf rate "$1"mbit burst 1mb latency 100ms', str(megabits))
+                launch = [sys.executable, "-m", "hvdtrain", "launch", "-H", ",".join(ADDRESSES), "-p", SSH_PORT, "--"]
+                words = [*launch, *self._flags(2), "--num_intraop_threads", 1, *flags]
+                field.append(
+                    Contestant(name, TWO_CORES + network.a.command(words), 2 * BATCH, 2, also_pids=(network.b.pid,))
+                )
+            rates = race(field, self._rounds)
+        finally:
+            for network in networks:
+                network.close()
+        measure, against = f"2 hosts at {megabits} Mbit/s", "No overlap, no compression"
+        row(f"{measure}, overlap and fp16 compression", against, rates["ours"], rates["plain"], "1.25")
+        row(f"{measure}, overlap alone", against, rates["overlap"], rates["plain"], "none")
+
+    def _flags(self, ranks, batch=BATCH, size=SIZE, folder="160", model="resnet50"):
+        phase = {"epoch": [0, 1000], "lr": 0.001, "batch_size": batch, "image_size": size, "data_dir": folder}
+        table = {"ranks": ranks, "model": model, "phases": [phase], "eval": {"batch_size": 1, "every_epochs": 0}}
+        where = ["--data_dir", self._data, "--log_dir", tempfile.mkdtemp(dir=self._scratch)]
+        return ["--strategy", write_table(self._scratch, table), *where, "--display_every", 1]
+
+    def _ours(self, name, ranks, *flags, steps=None, cores=TWO_CORES):
+        launcher = launcher_words("mpirun", ranks) if ranks > 1 else []
+        command = [*cores, *launcher, sys.executable, "-m", "hvdtrain", *self._flags(ranks), *flags]
+        return Contestant(name, command, ranks * BATCH, steps or 4 // ranks)
+
+    def _pytorch(self, precision, ranks):
+        torchrun = [
+            "-m",
+            "torch.distributed.run",
+            "--master-addr=127.0.0.1",
+            f"--master-port={_free_port()}",
+            f"--nproc-per-node={ranks}",
+        ]
+        script = [CONTESTANTS / "with_pytorch.py", precision, self._scratch / "160", SIZE, BATCH]
+        command = [*TWO_CORES, self._torch, *torchrun * (ranks > 1), *script]
+        return Contestant(precision, command, ranks * BATCH, 4 // ranks, {"OMP_NUM_THREADS": str(2 // ranks)})
+
+    def _keras(self, ranks):
+        command = [
+            *TWO_CORES,
+            sys.executable,
+            CONTESTANTS / "with_tensorflow.py",
+            "train",
+            self._data / "160",
+            SIZE,
+            BATCH,
+        ]
+        if ranks > 1:
+            cluster = {"worker": [f"127.0.0.1:{_free_port()}" for _ in range(2)]}
+            configs = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": n}}) for n in range(2)]
+            both = 'a=$1 b=$2; shift 2; TF_CONFIG=$b "$@" >/dev/null & TF_CONFIG=$a "$@"'
+            command = ["sh", "-c", both, "sh", *configs, *command]
+        return Contestant("keras", command, ranks * BATCH, 4 // ranks, TENSORFLOW)
+
+
+def _free_port():
+    with closing(socket.create_server(("127.0.0.1", 0))) as listener:
+        return listener.getsockname()[1]

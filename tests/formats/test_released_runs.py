@@ -1,0 +1,35 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import hvdtrain
+from hvdtrain.models.registry import build_model
+from hvdtrain.models.spec import ModelSpec
+from hvdtrain.models.tensors import named_variables
+from hvdtrain.runs import checkpoint, folder
+from tests import jobs
+
+HERE = Path(__file__).parent
+DATA = HERE.parent / "datasets/formats/prepared-v1"
+
+
+@pytest.mark.parametrize("version", range(1, max(checkpoint.FORMAT_VERSION, folder.FORMAT_VERSION) + 1))
+def test_a_released_run_opens_whole_and_resumes(cli, tmp_path, version):
+    """The run was stopped at step 3 of 6. `finished.json` holds what its own release went on to compute."""
+    run = shutil.copytree(HERE / f"run-v{version}", tmp_path / "run")
+    stored, expected = jobs.summary(run), json.loads((run / "finished.json").read_text())
+    assert jobs.checkpoint(run).weights_sha256() == stored["weights_sha256"]
+    assert cli("status", run).startswith("stopped at step 3 of 6")
+    assert json.loads(cli("eval", run, "--data_dir", DATA, "--json")) == pytest.approx(stored["eval"], abs=1e-4)
+
+    result = hvdtrain.train(run / "strategy.json", data_dir=DATA, log_dir=run, display_every=1, log_samples=True)
+    assert [record["indices"] for record in jobs.records(run, "samples")] == expected["samples"]
+    assert result["eval"] == pytest.approx(expected["eval"], abs=1e-2)
+    cli("report", run)
+
+
+def test_our_resnets_keep_their_tensor_names():
+    names = list(named_variables(build_model(ModelSpec("resnet8", ("a", "b"), blur_pool=True))))
+    assert sorted(names) == (HERE / "resnet8-tensors.txt").read_text().split()
