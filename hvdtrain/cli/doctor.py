@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     transport, listed = where.transport(args), where.list_hosts(args)
-    answers = where.surveyor(transport.ssh)(listed)
+    answers = where.surveyor(transport)(listed)
     facts = {name: answer for name, answer in answers.items() if isinstance(answer, Facts)}
     problems, warnings = list(checkup.host_problems(answers)), list(checkup.host_warnings(facts))
     report: dict[str, Any] = {"ranks": [], "allreduce": None}

@@ -82,7 +82,7 @@ def _start(args: argparse.Namespace, options: TrainOptions, transport: Transport
     use_srun = where.uses_srun(args)
     if use_srun:
         args.np = args.np or slurm.allocated_ranks()
-    survey = where.surveyor(transport.ssh, [*args.flags, "--device", options.device] if where.names_hosts(args) else [])
+    survey = where.surveyor(transport, ["--strategy", options.strategy, *args.flags] if where.names_hosts(args) else [])
     roster = Roster(lambda: where.list_hosts(args), survey, args.np, args.min_np, use_gpus=options.device != "cpu")
     hosts = roster.guess() if args.dry_run else roster.choose()
     program = _program(args.flags, preflight.log_dir_of(options, rank_count(hosts)))

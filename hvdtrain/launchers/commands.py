@@ -55,33 +55,45 @@ def _open_mpi(mpi: Mpi, transport: Transport, hosts: Sequence[Host]) -> list[str
     words += ["--allow-run-as-root"] if os.geteuid() == 0 else []
     # A rank needs many cores for its input; by default it would get one.
     words += ["--bind-to", "none", "--map-by", "slot", "--oversubscribe"]
-    # Gradients go through NCCL. MPI's InfiniBand layers fail under Horovod's threads.
-    parameters, runtime = {"pml": "ob1"}, {}
+    # As in horovodrun: gradients go through NCCL, and MPI's own InfiniBand layer is not safe under Horovod's threads.
+    words += _parameters("--mca", pml="ob1")
     if all_local(hosts):
-        parameters["btl"] = "self,vader" if mpi.major < 5 else "self,sm"
+        words += _parameters("--mca", btl="self,vader" if mpi.major < 5 else "self,sm")
     else:
         words += ["--host", ",".join(map(str, hosts)), "--wdir", str(Path.cwd())]
-        words += ["--leave-session-attached"]  # so that ssh stays, and notices a silent host
-        parameters["btl"] = "^openib"
-        prefix, starter = ("orte", "rsh") if mpi.major < 5 else ("prte", "ssh")
-        runtime[f"plm_{starter}_args"] = " ".join(transport.ssh.options())
-        runtime[f"plm_{starter}_no_tree_spawn"] = "1"  # only this host needs ssh keys
-        runtime[f"{prefix}_keep_fqdn_hostnames"] = "1"
-        kind, interfaces = (
-            ("include", transport.interface) if transport.interface else ("exclude", _HOST_ONLY_INTERFACES)
-        )
-        if _are_apart(hosts) and not any("_if_" in name for name in os.environ if "_MCA_" in name):
-            parameters[f"btl_tcp_if_{kind}"] = interfaces
-            runtime[f"{'oob_tcp' if mpi.major < 5 else 'prte'}_if_{kind}"] = interfaces
-    for flag, settings in [("--mca", parameters), ("--mca" if mpi.major < 5 else "--prtemca", runtime)]:
-        for name, value in settings.items():
-            if f"OMPI_MCA_{name}" not in os.environ and f"PRTE_MCA_{name}" not in os.environ:
-                words += [flag, name, value]
+        words += _parameters("--mca", btl="^openib") + _open_mpi_ssh(mpi, transport.ssh)
+        words += _open_mpi_interfaces(mpi, transport.interface) if _are_apart(hosts) else []
+        words += [word for name in transport.passed_by_name() for word in ("-x", name)]
     for name, value in transport.nccl_settings(_are_apart(hosts)).items():
         words += ["-x", f"{name}={value}"]
-    if not all_local(hosts):
-        words += [word for name in transport.passed_by_name() for word in ("-x", name)]
     return words
+
+
+def _open_mpi_ssh(mpi: Mpi, ssh: Ssh) -> list[str]:
+    """Only this host runs ssh, so only it needs keys. ssh stays connected, and so notices a silent host."""
+    options = " ".join(ssh.options())
+    if mpi.major < 5:
+        words = _parameters("--mca", plm_rsh_args=options, plm_rsh_no_tree_spawn="1", orte_keep_fqdn_hostnames="1")
+    else:
+        words = _parameters("--prtemca", plm_ssh_args=options, plm_ssh_no_tree_spawn="1", prte_keep_fqdn_hostnames="1")
+    return ["--leave-session-attached", *words]
+
+
+def _open_mpi_interfaces(mpi: Mpi, interface: str | None) -> list[str]:
+    if any("_MCA_" in name and "_if_" in name for name in os.environ):
+        return []  # the user has chosen, and a list to include cannot be combined with one to exclude
+    kind, names = ("include", interface) if interface else ("exclude", _HOST_ONLY_INTERFACES)
+    words = ["--mca", f"btl_tcp_if_{kind}", names]
+    if mpi.major < 5:
+        return [*words, "--mca", f"oob_tcp_if_{kind}", names]
+    # Open MPI 5's daemons avoid lo by themselves, and crash if they are told to.
+    return [*words, "--prtemca", f"prte_if_{kind}", interface or "docker0"]
+
+
+def _parameters(flag: str, **settings: str) -> list[str]:
+    """Those that the user has not set, since the command line would overrule the environment."""
+    users = {name.partition("_MCA_")[2] for name in os.environ}
+    return [word for name, value in settings.items() if name not in users for word in (flag, name, value)]
 
 
 def _mpich(mpi: Mpi, transport: Transport, hosts: Sequence[Host]) -> list[str]:

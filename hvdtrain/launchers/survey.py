@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import shutil
+import socket
 import subprocess
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +14,9 @@ from importlib import metadata
 from hvdtrain.errors import ERROR_PREFIX
 from hvdtrain.install.gpus import nvidia_gpu_count
 from hvdtrain.install.mpi import find_mpi
+from hvdtrain.launchers.commands import Transport
 from hvdtrain.launchers.hosts import is_local
-from hvdtrain.launchers.remote import SSH_FAILED, Ssh
+from hvdtrain.launchers.remote import SSH_FAILED
 from hvdtrain.version import VERSION
 
 MISSING = "missing"
@@ -30,6 +32,7 @@ class Facts:
     gpus: int
     cores: int
     shared_memory: int
+    interfaces: list[str]
 
     def to_line(self) -> str:
         return _MARK + json.dumps(asdict(self))
@@ -63,16 +66,18 @@ def own_facts() -> Facts:
     versions |= {name: _version_of(name) for name in ("tensorflow", "keras", "horovod")}
     versions["mpi"] = str(find_mpi() or MISSING)
     shared_memory = shutil.disk_usage("/dev/shm").total if os.access("/dev/shm", os.W_OK) else 0
-    return Facts(versions, nvidia_gpu_count(), len(os.sched_getaffinity(0)), shared_memory)
+    interfaces = [name for _, name in socket.if_nameindex()]
+    return Facts(versions, nvidia_gpu_count(), len(os.sched_getaffinity(0)), shared_memory, interfaces)
 
 
-def survey(names: Collection[str], ssh: Ssh, question: Sequence[str]) -> dict[str, Facts | Refusal]:
+def survey(names: Collection[str], transport: Transport, question: Sequence[str]) -> dict[str, Facts | Refusal]:
     """Runs `question`, a command that prints `Facts.to_line()`, on all hosts at once."""
     with ThreadPoolExecutor(_MOST_CONNECTIONS) as pool:
-        return dict(zip(names, pool.map(lambda name: _ask(name, ssh, question), names), strict=True))
+        return dict(zip(names, pool.map(lambda name: _ask(name, transport, question), names), strict=True))
 
 
-def _ask(name: str, ssh: Ssh, question: Sequence[str]) -> Facts | Refusal:
+def _ask(name: str, transport: Transport, question: Sequence[str]) -> Facts | Refusal:
+    ssh, interface = transport.ssh, transport.interface
     try:
         answer = subprocess.run(
             ssh.command(name, question),
@@ -86,7 +91,10 @@ def _ask(name: str, ssh: Ssh, question: Sequence[str]) -> Facts | Refusal:
     except subprocess.TimeoutExpired:
         return Refusal(f"did not answer in {_ANSWER_SECONDS} s. Is one of its file systems stuck?")
     if _MARK in answer.stdout:
-        return Facts(**json.loads(answer.stdout.partition(_MARK)[2].splitlines()[0]))
+        facts = Facts(**json.loads(answer.stdout.partition(_MARK)[2].splitlines()[0]))
+        if interface and interface not in facts.interfaces:
+            return Refusal(f"has no {interface}. Give --network_interface one of {', '.join(facts.interfaces)}.")
+        return facts
     if ERROR_PREFIX in answer.stderr:
         return Refusal(answer.stderr.partition(ERROR_PREFIX)[2].strip())
     said = (answer.stderr.strip().splitlines() or [f"status {answer.returncode}"])[-1].strip().rstrip(".")

@@ -116,6 +116,11 @@ def test_between_hosts_traffic_keeps_off_loopback_and_secrets_stay_off_the_comma
     assert not any(word in line for word in ("secret", "NOT_ASKED_FOR", "StrictHostKeyChecking", "KnownHosts"))
 
 
+def test_open_mpi_5_is_not_told_to_exclude_loopback_for_its_daemons(capsys, monkeypatch):
+    monkeypatch.setattr(commands, "find_mpi", lambda: Mpi("openmpi", "5.0.7", Path("mpirun")))
+    assert after(dry_run(capsys, "-H", "a:4,b:4"), "prte_if_exclude") == ["docker0"]
+
+
 def test_the_users_own_settings_win(capsys, monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "ib0")
     monkeypatch.setenv("OMPI_MCA_pml", "ucx")
@@ -164,7 +169,7 @@ def test_bad_flags_are_refused(capsys, words, complaint):
 
 def test_hosts_differ_by_version_and_not_by_build():
     def host(**versions):
-        return Facts(versions, gpus=0, cores=1, shared_memory=0)
+        return Facts(versions, gpus=0, cores=1, shared_memory=0, interfaces=[])
 
     assert host(horovod="0.28.1+cpu").differences(host(horovod="0.28.1+cuda")) == ""
     assert host(keras="3.16.0").differences(host(keras="3.17.0")) == "keras 3.16.0 against 3.17.0"

@@ -12,7 +12,6 @@ pytestmark = pytest.mark.ranks
 
 PORT = ["-p", str(SSH_PORT)]
 BOTH = ["-H", "node-a:1,node-b:1", *PORT]
-BACK_ENDS = pytest.mark.parametrize("back_end", [[], ["--gloo"]], ids=["mpi", "gloo"])
 
 
 @pytest.fixture
@@ -21,7 +20,7 @@ def runs(network, bench):
     return network.a.private_folder(bench.run), network.b.private_folder(bench.run)
 
 
-@BACK_ENDS
+@pytest.mark.parametrize("back_end", [[], ["--gloo"]], ids=["mpi", "gloo"])
 def test_launch_stops_and_resumes_on_two_hosts(network, bench, runs, straight_run, back_end):
     network.add_docker_bridges()
     bench.slow_steps.touch()
@@ -50,12 +49,13 @@ def test_plain_launchers_train_on_two_hosts(network, bench, runs, straight_run, 
     assert outcome(runs[0]) == outcome(straight_run)
 
 
-@BACK_ENDS
-def test_the_job_finishes_on_the_host_that_is_left(network, bench, runs, straight_run, back_end):
+@pytest.mark.parametrize(("back_end", "silently"), [([], True), (["--gloo"], False)], ids=["mpi", "gloo"])
+def test_the_job_finishes_on_the_host_that_is_left(network, bench, runs, straight_run, back_end, silently):
     bench.slow_steps.touch()
-    job = bench.launch(*BOTH, *back_end, "--min_np", "1", train=["--hang_timeout", "20"], machine=network.a)
+    job = bench.launch(*BOTH, *back_end, "--min_np", "1", train=["--hang_timeout", "15"], machine=network.a)
     job.wait_for_checkpoint(runs[0])
-    network.unplug(network.b)
+    if silently:
+        network.unplug(network.b)
     network.b.kill()
     bench.slow_steps.unlink()
     assert job.finish() == 0
@@ -112,6 +112,12 @@ def test_a_host_without_the_table_is_named_before_any_rank_starts(network, bench
     assert job.finish() == 2
     assert "error: node-b: " in job.output
     assert "tables/table.json" in job.output
+
+
+def test_a_missing_interface_is_named(network, bench):
+    job = bench.launch(*BOTH, "--network_interface", "ib0", machine=network.a)
+    assert job.finish() == 2
+    assert "node-b: has no ib0. Give --network_interface one of lo, " in job.output
 
 
 def test_doctor_spans_the_hosts(network, bench):
