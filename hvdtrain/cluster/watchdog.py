@@ -31,6 +31,7 @@ _ECHO_SECONDS = 5  # a collective that fails is usually the echo of a peer's fai
 _LAST_WORDS_SECONDS = 30
 _MAX_STRANGERS = 64
 _JOIN_SECONDS = 300
+_LOOPBACK = "127.0.0.1"
 
 
 class Watchdog:
@@ -47,21 +48,19 @@ class Watchdog:
         self._token = cluster.broadcast(secrets.token_hex(16))
         self._monitor = Monitor(self._hosts, patience, time.monotonic())
         self._hub: Link | None = None
+        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
 
     def __enter__(self) -> "Watchdog":
-        cluster, port = self._cluster, 0
+        cluster, port, on_one_host = self._cluster, 0, self._cluster.local_size == self._cluster.size
         if cluster.rank == 0 and cluster.size > 1:
-            address = "127.0.0.1" if cluster.local_size == cluster.size else ""
+            address = _LOOPBACK if on_one_host else ""
             listener = socket.create_server((address, int(os.environ.get("HVDTRAIN_WATCHDOG_PORT", 0))), backlog=1024)
             self._selector.register(listener, selectors.EVENT_READ)
             port = listener.getsockname()[1]
-        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         port, interfaces = cluster.broadcast((port, own_interfaces()))
         if cluster.rank > 0:
-            is_near = cluster.local_size == cluster.size or self._hosts[0] == cluster.host
-            addresses = ["127.0.0.1"] * is_near + routes_to(self._hosts[0], interfaces) * (
-                cluster.local_size < cluster.size
-            )
+            addresses = [_LOOPBACK] if on_one_host or self._hosts[0] == cluster.host else []
+            addresses += [] if on_one_host else routes_to(self._hosts[0], interfaces)
             if hub := dial(addresses, port, self._token, cluster.rank):
                 self._hub = hub
                 self._selector.register(hub.socket, selectors.EVENT_READ, hub)

@@ -31,7 +31,8 @@ def begin(job: Job, cluster: Cluster, options: TrainOptions, resumed: Checkpoint
     if resumed:
         spec, tensors, state = ModelSpec.from_json(resumed.state.model), resumed.tensors, resumed.state
         model = build_model(replace(spec, input_shape=_input_shape(job)), precision)
-        if stored_table(state.table).eval != table.eval:
+        pace = {"batch_size", "every_epochs"}
+        if stored_table(state.table).eval.model_dump(exclude=pace) != table.eval.model_dump(exclude=pace):
             state.best = None  # earlier scores measured something else
     else:
         spec, model, tensors = _new_model(job, cluster, precision)

@@ -57,13 +57,15 @@ class Loop:
         if outcome := self._between_steps(votes):
             return outcome
 
-        reporter = StepReporter(engine, self._options, self._clock, self._journal, range(run.step, self._last_step))
-        with closing(engine.batches(range(run.step, self._last_step))) as batches, reporter:
+        steps = range(run.step, self._last_step)
+        reporter = StepReporter(engine, self._options, self._clock, self._journal, steps)
+        with closing(engine.batches(steps)) as batches, reporter:
             while not outcome:
                 at = self._plan.at(run.step)
-                with self._doing("reading data", "input"):
+                is_first = at.step in (steps.start, at.phase.start_step)  # it may compile the update
+                with self._doing("reading data", "input", slow=is_first):
                     batch = next(batches)
-                with self._doing(f"training step {at.step}", "train"):
+                with self._doing(f"training step {at.step}", "train", slow=is_first):
                     reporter.before_step(at)
                     scores, votes = engine.step.run(at, engine.pieces(at.phase), batch, self._own_votes())
                 reporter.after_step(at, batch, scores)

@@ -29,6 +29,7 @@ class StepReporter(ExitStack):
         self._detail, self._detail_time = "", time.monotonic()
         self._decay_term: tf.Tensor | None = None
         self._profiling = self.enter_context(ExitStack())
+        self._skipped = int(engine.state.counters["skipped"].numpy())
         self._bar = None
         if engine.cluster.rank == 0 and options.verbosity:
             self._bar = self.enter_context(Progress("step", self._plan.total_steps, steps.start, time_left=False))
@@ -53,6 +54,7 @@ class StepReporter(ExitStack):
             record = self._record(at, self._read(scores), float(self._decay_term))
             if self._displays(at):
                 self._journal.log(record)
+                self._mention_skips(record["skipped_steps"])
             if self._plots(at):
                 self._journal.plot(record)
         if self._bar:
@@ -60,6 +62,13 @@ class StepReporter(ExitStack):
                 self._detail = progress_detail(self._plan, at, self._read(scores)[0], *self._bar_meter.read())
                 self._detail_time = time.monotonic()
             self._bar.advance(detail=self._detail)
+
+    def _mention_skips(self, skipped: int) -> None:
+        """A dynamic scale overflows now and then by design. Otherwise, skipped steps are lost training."""
+        if skipped > self._skipped and not self._engine.scaling.is_dynamic:
+            advice = " A lower --loss_scale may help." if self._engine.scaling.initial > 1 else ""
+            self._journal.tell(f"{skipped - self._skipped} step(s) were not finite and were skipped.{advice}")
+        self._skipped = skipped
 
     def _displays(self, at: PlannedStep) -> bool:
         return self._is_due(at, self._options.display_every)

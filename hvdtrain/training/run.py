@@ -43,8 +43,6 @@ class Run:
         self._saver = Saver(cluster, self._write_checkpoint if self._lock else None)
         cleanup.callback(self._saver.close)
         self.journal = Journal(self._folder if cluster.rank == 0 else None, options, callback)
-        if self._lock and options.clear_log:
-            self._folder.clear()
         if self._lock and cluster.rank == 0:
             self._stop.stop_file = self._folder.stop_file
             self._lock.start_heartbeat(self._heartbeat)
@@ -77,8 +75,9 @@ class Run:
 
     def _prepare(self, table: Table) -> tuple[Engine, RunState, bool]:
         cluster, options = self._cluster, self._options
-        resumed = newest_checkpoint(cluster, self._folder if self._lock else None)
-        settled = self._folder.settled_ranks() if cluster.rank == 0 and not resumed else None
+        earlier = self._folder if self._lock and not options.clear_log else None
+        resumed = newest_checkpoint(cluster, earlier)
+        settled = earlier.settled_ranks() if earlier and not resumed else None
         first_start = resumed.state.table["ranks"] if resumed else cluster.broadcast(settled)
         table = settle_ranks(table, cluster.size, options.num_gpus, first_start)
         job = open_data(table, options, cluster, self._stop, resumed.state.step if resumed else 0)
@@ -90,9 +89,13 @@ class Run:
 
         self._state = state
         self._clock.resume(state.clock)
-        if self._lock:
-            self._folder.checkpoints.set_aside_after(state.step)
+        if earlier:
+            earlier.checkpoints.set_aside_after(state.step)
+        elif self._lock:
+            self._folder.clear()  # only now, so that a command with a typo in it deletes nothing
         self.journal.open(state.table, state.step, resumed.metrics if resumed else "")
+        if state.evaluation and state.evaluation["step"] == state.step:
+            self.journal.plot(state.evaluation)  # TensorBoard drops all points from the first step of a start on
         self.journal.summarise(
             status="running",
             data_dir=str(options.data_dir.absolute()),

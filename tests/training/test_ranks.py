@@ -17,9 +17,9 @@ from tests.training.conftest import FLAGS
 pytestmark = pytest.mark.ranks
 
 
-def assert_same_weights(first, second, atol=2e-4):
+def assert_same_weights(first, second, tolerance=2e-4):
     for name, tensor in checkpoint(first).group("model").items():
-        np.testing.assert_allclose(checkpoint(second).group("model")[name], tensor, atol=atol, err_msg=name)
+        np.testing.assert_allclose(checkpoint(second).group("model")[name], tensor, tolerance, tolerance, err_msg=name)
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +94,7 @@ def test_the_gpu_numerics_with_overlap_and_compression(tiny_data, tmp_path, alon
     table = small_table(model="tests.user_models:without_dropout")  # XLA draws other dropout masks
     train(table, tiny_data, tmp_path / "half", *flags, "--bucket_mb", 0.001, ranks=2)
     train(table, tiny_data, tmp_path / "full")
-    assert_same_weights(tmp_path / "full", tmp_path / "half", atol=5e-3)
+    assert_same_weights(tmp_path / "full", tmp_path / "half", tolerance=5e-3)
 
 
 def test_synchronised_batch_norm_equals_one_large_batch(tiny_data, tmp_path):

@@ -156,6 +156,9 @@ def test_clear_log_deletes_only_what_hvdtrain_wrote(stopped, tmp_path):
     own = [tmp_path / "run" / name for name in ("notes.txt", "checkpoints/mine.h5", "events.out.tfevents.1.other")]
     for file in own:
         file.write_text("mine")
+    with pytest.raises(hvdtrain.InputError):
+        stopped(clear_log=True, data_dir=tmp_path / "mistyped")
+    assert checkpoint(tmp_path / "run").state.step == 4
     assert stopped(clear_log=True, max_steps=1, wdecay=0)["step"] == 1
     assert [file.read_text() for file in own] == ["mine"] * 3
     assert [step for step, _ in jobs.RunFolder(tmp_path / "run").checkpoints.listing()] == [1]
