@@ -93,7 +93,8 @@ def _start(args: argparse.Namespace, options: TrainOptions, transport: Transport
         return slurm.srun_command(rank_count(hosts), words) if use_srun else transport.command(hosts, words)
 
     if args.dry_run:
-        print(shlex.join(command(hosts, False)))
+        assignments = [entry for entry in args.export if "=" in entry]
+        print(shlex.join([*(["env", *assignments] if assignments else []), *command(hosts, False)]))
         return EXIT_DONE
     if is_local(hosts[0].name):  # only rank 0 has to see the run folder
         preflight.check(options, rank_count(hosts))

@@ -130,6 +130,11 @@ def test_the_users_own_settings_win(capsys, monkeypatch):
     assert "pml" not in words
 
 
+def test_a_dry_run_shows_a_variable_that_was_given_with_its_value(capsys, monkeypatch):
+    monkeypatch.setenv("COLOUR", "")  # so that it is restored
+    assert dry_run(capsys, "-np", "2", "-x", "COLOUR=light blue")[:2] == ["env", "COLOUR=light blue"]
+
+
 def test_a_time_stamped_run_folder_is_settled_once(capsys):
     assert dry_run(capsys, "-np", "3", "--", "--log_dir", "run-{ranks}")[-1] == "--log_dir=run-3"
 
