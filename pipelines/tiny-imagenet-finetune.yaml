@@ -7,6 +7,6 @@ weight_decay: 0.01
 label_smoothing: 0.1
 every_phase: {batch_size: 32, image_size: 128, data_dir: "64", crop_area: 0.6}
 phases:
-  - {epoch: [0, 0.5], lr: 5e-3,         lr_method: constant, freeze_backbone: true}
-  - {epoch: [0.5, 2], lr: [1e-3, 1e-5], lr_method: cosine}
+  - {epoch: [0, 0.25], lr: 5e-3,         lr_method: constant, freeze_backbone: true}
+  - {epoch: [0.25, 1], lr: [1e-3, 1e-5], lr_method: cosine}
 eval: {crop_fraction: 0.95}

@@ -82,6 +82,7 @@ class Job:
             _MARK: self._mark,
             "FAULTS": json.dumps(faults),
             "PYTHONPATH": str(ROOT),
+            "PYTHONDONTWRITEBYTECODE": "",
             "PATH": f"{BIN}:{os.environ['PATH']}",
         }
         self.process = subprocess.Popen(

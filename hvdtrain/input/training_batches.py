@@ -68,7 +68,7 @@ class TrainingBatches:
             tf.TensorSpec([count], tf.string),
             tf.TensorSpec([count, 4], tf.int32),
             tf.TensorSpec([count], tf.int32),
-            tf.TensorSpec([count, 4], tf.bool),
+            tf.TensorSpec([count, 3], tf.int32),
             tf.TensorSpec([count, effect_draws(phase.settings)], tf.float64),
             *tags,
         ]
@@ -92,12 +92,14 @@ class TrainingBatches:
         draws = uniforms(key(seed, Stream.CROP, at.epoch), positions, crops.CROP_DRAWS)
         windows = crops.random_windows(split.sizes[indices], settings, draws)
         shrinks = crops.jpeg_shrinks(windows[:, 2:], settings.image_size)
-        reversed_axes = crops.random_flips(settings, draws)[:, None] & np.array([False, False, True, False])
+        # Reversing the middle of three axes is TensorFlow's only quick flip. In the second shape it is one memcpy.
+        shapes = np.array([[*settings.image_size, 3], [1, 1, -1]], np.int32)
+        flip_shapes = np.where(crops.random_flips(settings, draws)[:, None], *shapes)
         return [
             byte_strings(split.read(indices)),
             windows >> shrinks[:, None],
             shrinks,
-            reversed_axes,
+            flip_shapes,
             uniforms(key(seed, Stream.EFFECTS, at.epoch), positions, effect_draws(settings)),
             split.labels[indices].astype(np.int32),
             indices,
@@ -110,7 +112,7 @@ def _decode(
     jpeg: tf.Tensor,
     window: tf.Tensor,
     shrink: tf.Tensor,
-    reversed_axes: tf.Tensor,
+    flip_shape: tf.Tensor,
     draws: tf.Tensor,
     *tags: tf.Tensor,
 ) -> tuple[tf.Tensor, ...]:
@@ -121,8 +123,8 @@ def _decode(
     ]
     crop = tf.switch_case(shrink, decoders) if len(decoders) > 1 else decoders[0]()
     resized = tf.raw_ops.ResizeBilinear(images=tf.expand_dims(crop, 0), size=phase.image_size, half_pixel_centers=True)
-    flipped = tf.raw_ops.Reverse(tensor=tf.cast(resized + 0.5, tf.uint8), dims=reversed_axes)
-    image = tf.squeeze(flipped, 0)
+    flipped = tf.reverse(tf.reshape(tf.cast(resized + 0.5, tf.uint8), flip_shape), [1])
+    image = tf.reshape(flipped, (*phase.image_size, 3))
     if effect_draws(phase):
         image = tf.numpy_function(functools.partial(apply_effects, phase), [image, draws], tf.uint8, stateful=False)
     image.set_shape((*phase.image_size, 3))

@@ -17,6 +17,7 @@ from hvdtrain.runs.job import Job
 from hvdtrain.strategy.pieces import Piece, pieces_of_rank
 from hvdtrain.strategy.plan import PlannedPhase
 from hvdtrain.training.evaluation import Evaluator
+from hvdtrain.training.kernels import install_cpu_kernels
 from hvdtrain.training.loss_scale import LossScale
 from hvdtrain.training.network import Network
 from hvdtrain.training.state import State, Weights
@@ -39,6 +40,8 @@ class Engine:
         self.precision = table.precision or cluster.device.default_precision
         self.xla = (cluster.device.is_gpu if table.xla is None else table.xla) and not table.sync_batch_norm
         self.scaling = LossScale.of(table, self.precision)
+        if not (cluster.device.is_gpu or self.xla):
+            install_cpu_kernels(model)
         self.network = Network(
             model,
             spec,

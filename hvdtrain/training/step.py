@@ -42,7 +42,8 @@ class Step:
         self._update = tf.function(
             lambda sums, rates: update(network, state, table, scaling, sums, rates), jit_compile=True, autograph=False
         )
-        self.decay_term = tf.function(lambda: decay_term(network, state, table.weight_decay), autograph=False)
+        decay = 0.0 if table.optimizer == "adamw" else table.weight_decay  # decoupled decay is no part of any loss
+        self.decay_term = tf.function(lambda: decay_term(network, state, decay), autograph=False)
         self._on_host = functools.lru_cache(maxsize=None)(_on_host)
         with tf.device("/CPU:0"):
             self._arrivals = tf.Variable(0, dtype=tf.int64, trainable=False)
