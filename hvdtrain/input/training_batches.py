@@ -93,8 +93,8 @@ class TrainingBatches:
         windows = crops.random_windows(split.sizes[indices], settings, draws)
         shrinks = crops.jpeg_shrinks(windows[:, 2:], settings.image_size)
         # Reversing the middle of three axes is TensorFlow's only quick flip. In the second shape it is one memcpy.
-        shapes = np.array([[*settings.image_size, 3], [1, 1, -1]], np.int32)
-        flip_shapes = np.where(crops.random_flips(settings, draws)[:, None], *shapes)
+        flipping, copying = np.array([[*settings.image_size, 3], [1, 1, -1]], np.int32)
+        flip_shapes = np.where(crops.random_flips(settings, draws)[:, None], flipping, copying)
         return [
             byte_strings(split.read(indices)),
             windows >> shrinks[:, None],
