@@ -6,6 +6,11 @@ from pathlib import Path
 _PACKAGE = Path(__file__).resolve().parent
 
 
+def user_path(text: str | Path) -> Path:
+    """Expands `~` as a shell does: an unknown user's stays as typed, where pathlib would raise."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
 def cache_dir() -> Path:
     """Holds only what can be made again: Horovod wheels, indexes of foreign records, downloads."""
     if chosen := os.environ.get("HVDTRAIN_CACHE"):

@@ -56,5 +56,23 @@ with strategy.scope():
     model.build((None, size, size, 3))
     optimizer = keras.optimizers.SGD(0.001, momentum=0.9, nesterov=True, weight_decay=2e-4)
     model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), jit_compile=False)
-data = strategy.distribute_datasets_from_function(dataset) if is_distributed else dataset()
-model.fit(data, steps_per_epoch=10**6, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=report)])
+if not is_distributed:
+    reporting = keras.callbacks.LambdaCallback(on_train_batch_end=report)
+    model.fit(dataset(), steps_per_epoch=10**6, verbose=0, callbacks=[reporting])
+
+
+# Keras 3's `fit` raises on this strategy's PerReplica batches, so this is the loop from TensorFlow's guide.
+def replica_step(images, labels):
+    with tf.GradientTape() as tape:
+        losses = keras.losses.sparse_categorical_crossentropy(labels, model(images, training=True), from_logits=True)
+        loss = tf.nn.compute_average_loss(losses)
+    optimizer.apply_gradients(zip(tape.gradient(loss, model.trainable_weights), model.trainable_weights, strict=True))
+    return loss
+
+
+with strategy.scope():
+    optimizer.build(model.trainable_weights)
+train_step = tf.function(lambda batch: strategy.run(replica_step, batch))
+for step, batch in enumerate(strategy.distribute_datasets_from_function(dataset)):
+    train_step(batch)
+    report(step)

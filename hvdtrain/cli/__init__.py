@@ -5,12 +5,13 @@ import os
 import signal
 import sys
 import time
+import traceback
 from collections.abc import Sequence
 from contextlib import nullcontext
 
 from hvdtrain.cli.parser import Parser
 from hvdtrain.cluster.environment import launched_rank, launched_size
-from hvdtrain.errors import ERROR_PREFIX, EXIT_DONE, HvdtrainError, InputError, did_you_mean
+from hvdtrain.errors import ERROR_PREFIX, EXIT_DONE, EXIT_FAILED, HvdtrainError, InputError, did_you_mean
 from hvdtrain.signals import noting_stop_signals
 from hvdtrain.terminal import say
 from hvdtrain.version import VERSION
@@ -51,6 +52,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the flush at exit would fail again
         return 128 + signal.SIGPIPE
+    except Exception:
+        if launched_size() > 1:
+            traceback.print_exc()
+            os._exit(EXIT_FAILED)
+        raise
 
 
 def _dispatch(words: list[str], exits_next: bool) -> int:

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from hvdtrain.cli.parser import Switch, at_least
+from hvdtrain.locations import user_path
 from hvdtrain.strategy.table import DEFAULT_TABLE
 
 Options = TypeVar("Options")
 
 
 def path(text: str) -> Path:
-    return Path(text).expanduser()
+    return user_path(text)
 
 
 def add_table_flags(parser: argparse.ArgumentParser) -> None:

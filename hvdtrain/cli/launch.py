@@ -102,7 +102,7 @@ def _start(args: argparse.Namespace, options: TrainOptions, transport: Transport
     restarts = _RESTARTS_WITH_MIN_NP if args.restarts is None and args.min_np else args.restarts or 0
     code = supervise(command, hosts, roster, Policy(restarts, args.grace, args.host_poll, args.host_wait))
     if code == EXIT_STOPPED:
-        say("Stopped. The same command resumes the run.")
+        say(f"Stopped. The same command{' without --clear_log' * options.clear_log} resumes the run.")
     return code
 
 

@@ -69,6 +69,10 @@ def claim_device(options: DeviceOptions, local_rank: int = 0, local_size: int = 
             tf.config.experimental.set_memory_growth(own[0], True)
         tf.config.threading.set_intra_op_parallelism_threads(device.cores)
         tf.config.threading.set_inter_op_parallelism_threads(options.num_interop_threads or min(device.cores, 2))
+    if tf.config.get_visible_devices("GPU") != own:
+        raise InputError(
+            "TensorFlow has already taken its GPUs in this process. Call hvdtrain before any other use of it."
+        )
     if options.deterministic:
         tf.config.experimental.enable_op_determinism()
     return device

@@ -3,12 +3,15 @@
 import hmac
 import ipaddress
 import json
+import os
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import psutil
+
+from hvdtrain.errors import InputError
 
 _MAX_LINE_BYTES = 2**20
 _HANDSHAKE_SECONDS = 20
@@ -61,6 +64,16 @@ def routes_to(host: str, its_interfaces: Sequence[str]) -> list[str]:
     theirs = [ipaddress.ip_interface(entry).ip for entry in its_interfaces]
     near = [ip for ip in theirs if any(ip in mine.network for mine in own) and all(ip != mine.ip for mine in own)]
     return [*map(str, near), host]
+
+
+def listen(address: str) -> socket.socket:
+    port = os.environ.get("HVDTRAIN_WATCHDOG_PORT", "0")
+    try:
+        return socket.create_server((address, int(port)), backlog=1024)
+    except (OSError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"the watchdog cannot listen on port {port}: {error}. Change HVDTRAIN_WATCHDOG_PORT."
+        ) from error
 
 
 def dial(addresses: Sequence[str], port: int, token: str, rank: int) -> Link | None:

@@ -19,7 +19,7 @@ from dataclasses import asdict
 from typing import Any, NoReturn
 
 from hvdtrain.cluster.connect import Cluster, connect
-from hvdtrain.cluster.links import Link, dial, own_interfaces, proof, proves, routes_to
+from hvdtrain.cluster.links import Link, dial, listen, own_interfaces, proof, proves, routes_to
 from hvdtrain.cluster.monitor import Monitor, Patience, Verdict, disappearance, name_rank, silence
 from hvdtrain.cluster.pulse import Beat
 from hvdtrain.errors import ERROR_PREFIX, EXIT_FAILED, HvdtrainError
@@ -53,8 +53,7 @@ class Watchdog:
     def __enter__(self) -> "Watchdog":
         cluster, port, on_one_host = self._cluster, 0, self._cluster.local_size == self._cluster.size
         if cluster.rank == 0 and cluster.size > 1:
-            address = _LOOPBACK if on_one_host else ""
-            listener = socket.create_server((address, int(os.environ.get("HVDTRAIN_WATCHDOG_PORT", 0))), backlog=1024)
+            listener = listen(_LOOPBACK if on_one_host else "")
             self._selector.register(listener, selectors.EVENT_READ)
             port = listener.getsockname()[1]
         port, interfaces = cluster.broadcast((port, own_interfaces()))

@@ -11,6 +11,8 @@ JPEG_RATIOS = (1, 2, 4, 8)
 
 def random_windows(sizes: np.ndarray, phase: Phase, draws: np.ndarray) -> np.ndarray:
     """Rows of top, left, height, width. `crop_aspect` is relative to the output's own shape."""
+    if phase.crop_area[0] == 1:
+        return np.hstack([np.zeros_like(sizes), sizes]).astype(np.int32)
     image_height, image_width = sizes[:, :1].astype(float), sizes[:, 1:].astype(float)
     narrowest, widest = np.array(phase.crop_aspect) * phase.image_size[1] / phase.image_size[0]
     smallest, largest = phase.crop_area

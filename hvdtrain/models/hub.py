@@ -14,6 +14,7 @@ import safetensors.numpy
 from hvdtrain.datasets.labels import imagenet_synsets, numbered_classes
 from hvdtrain.errors import InputError
 from hvdtrain.extras import require_extra
+from hvdtrain.locations import user_path
 from hvdtrain.models.resnet import RESNETS
 from hvdtrain.models.spec import ModelSpec, Normalisation
 from hvdtrain.strategy.table import View
@@ -67,7 +68,7 @@ def read_resnet(source: str) -> tuple[ModelSpec, dict[str, np.ndarray], View]:
 
 
 def _locate(source: str) -> Path:
-    path = Path(source).expanduser()
+    path = user_path(source)
     if path.exists():
         return path / WEIGHTS_FILE if path.is_dir() else path
     if path.suffix == ".safetensors" or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):

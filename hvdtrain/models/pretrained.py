@@ -1,13 +1,14 @@
 """Pretrained weights from any source, under our tensor names and with the preprocessing they were trained with."""
 
+import re
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import keras
 import numpy as np
 
 from hvdtrain.datasets.labels import imagenet_synsets
 from hvdtrain.errors import InputError
+from hvdtrain.locations import user_path
 from hvdtrain.models import hub
 from hvdtrain.models.applications import application, application_names, application_normalisation
 from hvdtrain.models.registry import build_model
@@ -40,11 +41,18 @@ def from_checkpoint(checkpoint: Checkpoint, source: str) -> Pretrained:
 
 def load_pretrained(source: str, target: ModelSpec | None = None) -> Pretrained:
     """Keras's weight files do not say which model they are for, so those need a `target`."""
-    path = Path(source).expanduser()
+    path = user_path(source)
     if source == "keras" or path.suffix in (".h5", ".keras"):
         if target is None:
             raise InputError(f"--pretrained {source}: give --model too, to say which model these weights are for.")
-        return _from_keras(source, target)
+        pretrained = _from_keras(source, target)
+        if any(re.search(r"(^|/)normalization[^/]*/mean$", name) for name in pretrained.tensors):
+            # Such a layer computes with a copy of its statistics, which our tensors would not reach.
+            raise InputError(
+                f"pretrained {source}: {target.name} keeps its input statistics in a Normalization layer, which "
+                "hvdtrain cannot restore. Choose another model, such as EfficientNetV2S."
+            )
+        return pretrained
     if path.is_dir() and not (path / hub.WEIGHTS_FILE).exists():
         return from_checkpoint(next(open_checkpoints(path)), source)
     spec, tensors, view = hub.read_resnet(source)
@@ -92,7 +100,7 @@ def _from_keras(source: str, target: ModelSpec) -> Pretrained:
                 f"Keras's ImageNet weights for {target.name} cannot be loaded: {error} "
                 "On a host with no internet, give the path of the weights file instead."
             ) from error
-    if not Path(source).expanduser().is_file():
+    if not user_path(source).is_file():
         raise InputError(f"pretrained {source}: there is no such file.")
     # A weights file does not describe its head: it may be ImageNet's, the table's own, or left out.
     candidates = [
@@ -104,7 +112,7 @@ def _from_keras(source: str, target: ModelSpec) -> Pretrained:
     for candidate, build in candidates:
         try:
             model = build()
-            model.load_weights(Path(source).expanduser())
+            model.load_weights(user_path(source))
             return Pretrained(source, candidate, tensors_of(model), view)
         except (ValueError, OSError, KeyError) as error:
             problems.append(" ".join(str(error).split())[:400])

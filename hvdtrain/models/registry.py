@@ -38,13 +38,14 @@ def canonical_name(name: str) -> str:
     )
 
 
-def build_model(spec: ModelSpec, precision: str = "fp32", seed: int = 0) -> keras.Model:
+def build_model(spec: ModelSpec, precision: str = "fp32", seed: int | None = None) -> keras.Model:
     spec = replace(spec, name=canonical_name(spec.name))
     if spec.blur_pool and spec.name not in RESNETS:
         raise InputError(f"blur_pool applies to hvdtrain's own ResNets, not to {spec.name}.")
     if spec.options and spec.name in MODELS:
         raise InputError(f"model {spec.name} takes no model_options.")
-    keras.utils.set_random_seed(seed % 2**32)
+    if seed is not None:  # seeding also empties TensorFlow's kernel cache, under a step that may be running
+        keras.utils.set_random_seed(seed % 2**32)
     previous_policy = keras.config.dtype_policy()
     keras.config.set_dtype_policy(_POLICIES[precision])
     try:

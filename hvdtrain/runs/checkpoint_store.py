@@ -44,7 +44,7 @@ class CheckpointStore:
         except OSError as error:
             raise HvdtrainError(
                 f"the checkpoint of step {step} cannot be written to {self.path}: {error.strerror}. "
-                "Earlier checkpoints are intact. Make room there, and run the same command again."
+                "Earlier checkpoints are intact. Make room there, and run the same command again, without --clear_log."
             ) from error
         return final
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from hvdtrain.atomic import PARTIAL_SUFFIX, write_atomically
 from hvdtrain.errors import InputError
+from hvdtrain.runs.checkpoint import CHECKSUMS, STATE, TENSORS
 from hvdtrain.runs.checkpoint_store import CheckpointStore
 from hvdtrain.runs.liveness import LOCK, RunLock
 
@@ -27,8 +28,10 @@ class RunFolder:
         self.checkpoints = CheckpointStore(path)
 
     def claim(self) -> RunLock:
-        is_ours = (self.path / LOCK).exists() or self.read_summary() or self.checkpoints.listing()
-        if not is_ours and (taken := [file.name for file in self._files() if file.exists()]):
+        steps = [folder for _, folder in self.checkpoints.listing()]
+        has_our_checkpoint = any((folder / name).exists() for folder in steps for name in (TENSORS, CHECKSUMS))
+        is_ours = (self.path / LOCK).exists() or self.read_summary() or has_our_checkpoint
+        if not is_ours and (taken := [file.name for file in [*self._files(), *steps[:1]] if file.exists()]):
             raise InputError(
                 f"{self.path}: holds {', '.join(taken)}, which hvdtrain did not write and would overwrite. "
                 "Choose another --log_dir."
@@ -72,7 +75,7 @@ class RunFolder:
     def settled_ranks(self) -> int | None:
         """The rank count that this folder's run settled on, once it has run a step."""
         if listing := self.checkpoints.listing():
-            stored = _read_object(listing[-1][1] / "state.json").get("table") or _read_object(self.table)
+            stored = _read_object(listing[-1][1] / STATE).get("table") or _read_object(self.table)
             return stored.get("ranks")
         return _read_object(self.table).get("ranks") if self.metrics.exists() and self.metrics.stat().st_size else None
 

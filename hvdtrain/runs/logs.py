@@ -59,5 +59,5 @@ def append(path: Path, text: str) -> None:
     except OSError as error:
         raise HvdtrainError(
             f"{path} cannot be written: {error.strerror}. Checkpoints are intact. "
-            "Make room there, and run the same command again."
+            "Make room there, and run the same command again, without --clear_log."
         ) from error

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from hvdtrain.errors import InputError
+from hvdtrain.locations import user_path
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.job import open_job
 from hvdtrain.runs.options import DEFAULT_LOG_DIR, TrainOptions
@@ -29,7 +30,7 @@ def log_dir_of(options: TrainOptions, ranks: int) -> Path:
     if pattern.parts[:1] in (("s3:",), ("gs:",)):
         raise InputError(f"--log_dir {pattern}: must be a local or mounted folder, not a bucket's address.")
     filled = str(pattern).replace("{time}", time.strftime("%Y%m%d-%H%M%S")).replace("{ranks}", str(ranks))
-    return Path(filled).expanduser()
+    return user_path(filled)
 
 
 def check_writable(log_dir: Path) -> None:

@@ -16,7 +16,7 @@ from hvdtrain.terminal import duration
 # Title, then for each curve: the kind of record, its field, a factor and a line style.
 _CHARTS = [
     (
-        "Validation accuracy, % (solid: top-1, dotted: top-5)",
+        "Top-1 and top-5 (dotted), %",
         [("eval", "top1", 100, "o-"), ("eval", "top5", 100, "o:")],
     ),
     ("Loss (line: training, dots: validation)", [("train", "loss", 1, "-"), ("eval", "loss", 1, "o")]),

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from hvdtrain.errors import InputError, did_you_mean
-from hvdtrain.locations import pipelines_dir
+from hvdtrain.locations import pipelines_dir, user_path
 from hvdtrain.strategy.syntax import Document, KeyPath, parse
 from hvdtrain.strategy.table import Evaluation, Phase, RandAugment, Section, Synthetic, Table
 from hvdtrain.text_files import read_text
@@ -28,7 +28,7 @@ def shipped_tables() -> dict[str, Path]:
 
 
 def load_table(name_or_file: str | Path) -> Table:
-    path, shipped = Path(name_or_file).expanduser(), shipped_tables()
+    path, shipped = user_path(name_or_file), shipped_tables()
     # A data or run folder often has the name of the table that it goes with.
     if not path.exists() or path.is_dir():
         name = str(name_or_file).removesuffix(".yaml").replace("_", "-")

@@ -42,6 +42,8 @@ class Overrides:
 
 
 def override(table: Table, flags: Overrides) -> Table:
+    if flags.mom is not None and table.optimizer in ("adam", "adamw"):
+        raise InputError(f"--mom does not apply to {table.optimizer}. Set adam_betas in the table.")
     for flag, key in _TABLE_KEY_OF_FLAG.items():
         if (value := getattr(flags, flag)) is not None:
             table = _changed(table, f"--{flag}", {key: None if (flag, value) == ("pretrained", "none") else value})

@@ -1,6 +1,7 @@
 """Parses YAML, JSON or a Python literal into plain values, and remembers the line of each."""
 
 import ast
+import json
 import re
 import textwrap
 import warnings
@@ -97,6 +98,7 @@ def _parse_python(text: str, name: str) -> Document:
             return _JSON_WORDS[node.id]
         try:
             value = ast.literal_eval(node)
+            json.dumps(value)  # bytes, sets and complex numbers cannot be stored
         except (ValueError, TypeError):
             cause = f"`{ast.unparse(node)[:60]}` is not a plain value. A table is never executed: write the result."
             raise _NotALiteral(f"{name}:{node.lineno}: {cause}") from None

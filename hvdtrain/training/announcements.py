@@ -1,7 +1,6 @@
 """What a run tells people at its start and its end."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from hvdtrain.runs.checkpoint import RunState
@@ -40,7 +39,7 @@ def describe_start(engine: Engine, state: RunState, options: TrainOptions) -> It
         yield f"Resuming from the checkpoint of step {state.step}."
 
 
-def describe_end(summary: dict[str, Any], log_dir: Path) -> str:
+def describe_end(summary: dict[str, Any], options: TrainOptions) -> str:
     words = f"{summary['status'].capitalize()} at step {summary['step']} ({summary['reason']})"
     words += f" after {duration(summary['clock']['total'])}."
     if scores := summary["eval"]:
@@ -51,4 +50,7 @@ def describe_end(summary: dict[str, Any], log_dir: Path) -> str:
         )
     if summary["skipped_steps"]:
         words += f" {summary['skipped_steps']} step(s) overflowed and were skipped."
-    return words + (f" Saved in {log_dir}" + ("." if summary["status"] == "done" else "; the same command resumes it."))
+    words += f" Saved in {options.log_dir}"
+    if summary["status"] == "done":
+        return words + "."
+    return words + f"; the same command{' without --clear_log' * options.clear_log} resumes it."

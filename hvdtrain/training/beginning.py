@@ -9,7 +9,9 @@ import numpy as np
 from hvdtrain.cluster.connect import Cluster
 from hvdtrain.datasets.images import decode_rgb
 from hvdtrain.datasets.splits import Split
+from hvdtrain.errors import InputError
 from hvdtrain.input.randomness import ORDER_VERSION, shuffled
+from hvdtrain.models.applications import application_names, application_normalisation
 from hvdtrain.models.pretrained import load_pretrained, transplant
 from hvdtrain.models.registry import build_model, canonical_name
 from hvdtrain.models.spec import ModelSpec, Normalisation
@@ -28,6 +30,8 @@ def begin(job: Job, cluster: Cluster, options: TrainOptions, resumed: Checkpoint
     table = job.table
     precision = table.precision or cluster.device.default_precision
     splits = splits_for(job.plan, cluster.size, resumed.state.splits if resumed else None)
+    if resumed and resumed.state.order_version > ORDER_VERSION:
+        raise InputError(f"this run uses sample order {resumed.state.order_version}, which needs a newer hvdtrain.")
     if resumed:
         spec, tensors, state = ModelSpec.from_json(resumed.state.model), resumed.tensors, resumed.state
         model = build_model(replace(spec, input_shape=_input_shape(job)), precision)
@@ -55,6 +59,8 @@ def _new_model(job: Job, cluster: Cluster, precision: str) -> tuple[ModelSpec, k
         blur_pool=table.blur_pool,
         bn_momentum=table.bn_momentum,
     )
+    if spec.name in application_names():  # some scale their input themselves
+        spec = replace(spec, normalisation=application_normalisation(spec.name))
     pretrained = None
     if cluster.rank == 0:
         if table.pretrained:

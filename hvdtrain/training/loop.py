@@ -50,7 +50,7 @@ class Loop:
 
     def run(self) -> Outcome:
         engine, run = self._engine, self._run
-        if run.step < self._last_step and not self._target_met():
+        if (run.step < self._last_step or self._evaluation_is_due()) and not self._target_met():
             with self._doing("compiling", "compile", slow=True):
                 engine.rehearse(run.step, self._journal.tell, self._wants_to_stop)
         votes = Votes(stop=any(self._cluster.allgather(self._wants_to_stop())))

@@ -23,7 +23,7 @@ class Meter:
         return images / seconds, waited / seconds
 
 
-def progress_detail(plan: Plan, at: PlannedStep, loss: float, speed: float, wait: float) -> str:
+def progress_detail(plan: Plan, at: PlannedStep, scores: list[float], speed: float, wait: float) -> str:
     """Takes the cost of a later phase to be in proportion to its pixels."""
 
     def pixels(size: tuple[int, int]) -> int:
@@ -35,6 +35,7 @@ def progress_detail(plan: Plan, at: PlannedStep, loss: float, speed: float, wait
     )
     left = duration(work_left / pixels(at.phase.settings.image_size) / max(speed, 1e-9))
     return (
-        f"phase {at.phase.index + 1}/{len(plan.phases)}, loss {loss:.3f}, {speed:,.0f} img/s, "
+        f"phase {at.phase.index + 1}/{len(plan.phases)}, loss {scores[0]:.3f}, top-1 {scores[1]:.0%}, "
+        f"{speed:,.0f} img/s, "
         f"input wait {wait:.0%}, {left} left"
     )

@@ -59,7 +59,7 @@ class StepReporter(ExitStack):
                 self._journal.plot(record)
         if self._bar:
             if time.monotonic() - self._detail_time > _SECONDS_BETWEEN_DETAILS:
-                self._detail = progress_detail(self._plan, at, self._read(scores)[0], *self._bar_meter.read())
+                self._detail = progress_detail(self._plan, at, self._read(scores), *self._bar_meter.read())
                 self._detail_time = time.monotonic()
             self._bar.advance(detail=self._detail)
 

@@ -59,7 +59,7 @@ class Run:
             clock=self._clock.reading(),
         )
         if self._cluster.rank == 0:
-            self.journal.tell(describe_end(self.journal.summary, self._folder.path))
+            self.journal.tell(describe_end(self.journal.summary, self._options))
         return outcome.exit_code
 
     def record_failure(self, verdict: Verdict) -> None:

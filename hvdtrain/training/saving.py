@@ -52,5 +52,5 @@ class Saver:
         if odd := [f"rank {rank} on {host}" for rank, (own, host) in enumerate(everyone) if own != usual]:
             raise HvdtrainError(
                 f"at step {step} the weights of {', '.join(odd)} differ from the others', so nothing was saved. "
-                "Suspect that host's memory, or unlike hardware. The same command resumes from the last checkpoint."
+                "Suspect that host's memory, or unlike hardware. The last checkpoint is good to resume from."
             )

@@ -26,9 +26,9 @@ def train(options: TrainOptions, callback: "Callback | None" = None) -> tuple[di
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0")
     cluster, watchdog = join_job(options, Patience(options.hang_timeout, options.slow_timeout))
 
-    from hvdtrain.training.run import Run  # only now may TensorFlow be imported
-
     with ExitStack() as cleanup, watchdog:
+        from hvdtrain.training.run import Run  # only now may TensorFlow be imported
+
         options = replace(options, log_dir=cluster.broadcast(preflight.log_dir_of(options, cluster.size)))
         run = Run(options, cluster, clock, callback, cleanup)
         watchdog.on_failure = run.record_failure

@@ -91,3 +91,14 @@ def test_an_earlier_run(tiny_data, tmp_path):
     assert engine.network.spec.normalisation.mean == pytest.approx((130, 130, 95), abs=3)
     with pytest.raises(hvdtrain.InputError, match=r"does not fit the model: stem_conv/kernel is missing"):
         engine_for(small_table(pretrained=str(tmp_path / "run"), model="resnet8"), tiny_data)
+
+
+def test_an_application_that_scales_its_own_input_is_not_normalised_twice(tiny_data):
+    normalisation = engine_for(small_table(model="MobileNetV3Small"), tiny_data).network.spec.normalisation
+    assert (normalisation.mean, normalisation.std) == ((0, 0, 0), (1, 1, 1))
+
+
+def test_statistics_that_cannot_be_restored_are_refused(tmp_path):
+    keras.applications.EfficientNetB0(weights=None).save_weights(file := tmp_path / "b0.weights.h5")
+    with pytest.raises(hvdtrain.InputError, match="Normalization layer"):
+        load_pretrained(str(file), ModelSpec("EfficientNetB0", ("a", "b")))

@@ -68,7 +68,9 @@ def test_logs_are_rewound_and_restored(tmp_path):
     assert folder.read_metrics() == [first, second]
 
 
-def test_another_programs_files_are_not_overwritten(tmp_path):
-    (tmp_path / "summary.json").write_text("{}")
+@pytest.mark.parametrize("name", ["summary.json", "checkpoints/step-12/state.json"])
+def test_another_programs_files_are_not_overwritten(tmp_path, name):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text("{}")
     with pytest.raises(InputError, match="hvdtrain did not write"):
         RunFolder(tmp_path).claim()

@@ -120,3 +120,9 @@ def test_bad_input_is_refused_before_training(cli, tiny_data, tmp_path, flags, m
     table = write_table(tmp_path, small_table())
     assert message in cli("--strategy", table, "--data_dir", tiny_data, "--log_dir", tmp_path / "run", *flags, expect=2)
     assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def test_a_taken_watchdog_port_ends_the_job(tiny_data, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        env = {"HVDTRAIN_WATCHDOG_PORT": str(taken.getsockname()[1])}
+        assert "cannot listen" in train(small_table(), tiny_data, tmp_path / "run", ranks=2, env=env, expect=2).output

@@ -23,7 +23,7 @@ DECAY = 0.05
 class Bench:
     def __init__(self, spec=None, precision="fp32", **changes):
         spec = spec or ModelSpec("tests.user_models:small", ("a", "b"))
-        model = build_model(spec)
+        model = build_model(spec, seed=0)
         self.start = tensors_of(model)
         self.table = stored_table(small_table(**{"weight_decay": DECAY} | changes))
         self.network, self.scaling = Network(model, spec, bucket_bytes=1000), LossScale.of(self.table, precision)
