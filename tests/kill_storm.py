@@ -19,7 +19,7 @@ def storm(folder, kills, ranks, seed):
     table = jobs.small_table(model_options={"width": 48})
     # Slow saves and steps, so that many kills land inside a save and few runs get far.
     faults = [{"do": "jitter"}, {"do": "sleep", "seconds": 0.05, "at": "save"}]
-    flags = ["--num_epochs", 3 * kills, "--save_checkpoints_steps", 2, "--keep_checkpoints", 2, "--bucket_mb", 0.05]
+    flags = ["--num_epochs", 2 + 2 * kills, "--save_checkpoints_steps", 2, "--keep_checkpoints", 2, "--bucket_mb", 0.05]
 
     def start(name):
         return jobs.start(table, folder / "data", folder / name, *flags, ranks=ranks, faults=faults)
