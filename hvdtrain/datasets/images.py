@@ -58,19 +58,19 @@ def has_image_signature(start: bytes) -> bool:
     return _SIGNATURE.match(start) is not None
 
 
-def has_segment(jpeg: bytes, marker: int) -> bool:
-    """Looks through a JPEG's header. Where that is irregular, the answer is yes."""
+def find_segment(jpeg: bytes, marker: int) -> int | None:
+    """The offset of a segment in a JPEG's header, or of the place where the header turns irregular."""
     at = 2
     while at + 4 <= len(jpeg) and jpeg[at] == 0xFF and jpeg[at + 1] not in (marker, 0xFF):
         if jpeg[at + 1] == _SCAN_MARKER:
-            return False
+            return None
         at += 2 + int.from_bytes(jpeg[at + 2 : at + 4], "big")
-    return True
+    return at
 
 
 def read_header(encoded: bytes) -> Header:
     whole = encoded.endswith(b"\xff\xd9")
-    if whole and not has_segment(encoded, _EXIF_MARKER):  # most files; several times quicker than Pillow
+    if whole and not find_segment(encoded, _EXIF_MARKER):  # most files; several times quicker than Pillow
         with suppress(ValueError, KeyError):
             height, width, colours, _ = simplejpeg.decode_jpeg_header(encoded)
             if colours in ("YCbCr", "Gray"):

@@ -9,7 +9,7 @@ import numpy as np
 import simplejpeg
 from cykooz_resizer import FilterType, ImageData, PixelType, ResizeAlg, ResizeOptions, Resizer
 
-from hvdtrain.datasets.images import PROGRESSIVE_MARKER, Header, decode, encode_jpeg, has_segment, read_header
+from hvdtrain.datasets.images import PROGRESSIVE_MARKER, Header, decode, encode_jpeg, find_segment, read_header
 
 # A JPEG is decoded at a half, a quarter or an eighth only while the filter still has this much left to do.
 _DRAFT_MARGIN = 2
@@ -58,7 +58,7 @@ def _decode(encoded: bytes, header: Header, short_side: int) -> tuple[np.ndarray
 def _is_quick_to_read(jpeg: bytes, header: Header) -> bool:
     """Encoding again loses quality, so it is worth it only for progressive files and those that are mostly metadata."""
     compact = len(jpeg) < _METADATA_BYTES + 3 * header.height * header.width
-    return compact and not has_segment(jpeg, PROGRESSIVE_MARKER)
+    return compact and not find_segment(jpeg, PROGRESSIVE_MARKER)
 
 
 def _resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:

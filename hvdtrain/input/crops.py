@@ -6,7 +6,6 @@ from hvdtrain.strategy.table import Phase
 
 _ATTEMPTS = 10
 CROP_DRAWS = 2 * _ATTEMPTS + 3
-JPEG_RATIOS = (1, 2, 4, 8)
 
 
 def random_windows(sizes: np.ndarray, phase: Phase, draws: np.ndarray) -> np.ndarray:
@@ -29,9 +28,3 @@ def random_windows(sizes: np.ndarray, phase: Phase, draws: np.ndarray) -> np.nda
 
 def random_flips(phase: Phase, draws: np.ndarray) -> np.ndarray:
     return (draws[:, -1] < 0.5) & phase.flip
-
-
-def jpeg_shrinks(extents: np.ndarray, output_size: tuple[int, int]) -> np.ndarray:
-    """For each window, the index of the largest of JPEG_RATIOS that leaves it at least as large as the output."""
-    spare = (extents // np.array(output_size)).min(axis=1)
-    return (np.searchsorted(JPEG_RATIOS, spare.clip(1), side="right") - 1).astype(np.int32)

@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.datasets.splits import Split
-from hvdtrain.input.reading import Batch, Reader, as_written, byte_strings, deliver
+from hvdtrain.errors import InputError
+from hvdtrain.input.reading import Batch, Reader, as_written, damaged_image, deliver
 from hvdtrain.input.synthetic import synthetic_samples
 from hvdtrain.input.views import output_sizes, show
 from hvdtrain.strategy.table import Synthetic, View
@@ -49,7 +50,7 @@ class EvaluationSet:
     def _read_images(self, split: Split, batches: list[PlannedBatch], threads: int, device: str) -> Iterator[Batch]:
         def read(number: int) -> list[np.ndarray]:
             indices = batches[number].indices
-            return [byte_strings(split.read(indices)), split.labels[indices].astype(np.int32), indices]
+            return [np.array(split.read(indices), object), split.labels[indices].astype(np.int32), indices]
 
         reader = Reader()
         columns = [tf.TensorSpec([None], dtype) for dtype in (tf.string, tf.int32, tf.int64)]
@@ -60,7 +61,17 @@ class EvaluationSet:
             try:
                 yield Batch(*next(iterator))
             except tf.errors.OpError as error:
-                raise reader.explain(error, split, batch.indices) from None
+                raise reader.error or _find_damage(split, batch.indices) or error from None
+
+
+def _find_damage(split: Split, suspects: np.ndarray) -> InputError | None:
+    """The decoder does not say which image it failed on, so look."""
+    for index, jpeg in zip(suspects, split.read(suspects), strict=True):
+        try:
+            tf.io.decode_jpeg(jpeg, channels=3)
+        except tf.errors.InvalidArgumentError:
+            return damaged_image(split, index)
+    return None
 
 
 def _decode(view: View, shape: tuple[int, ...], jpeg: tf.Tensor, *tags: tf.Tensor) -> tuple[tf.Tensor, ...]:

@@ -1,4 +1,4 @@
-"""What the training and evaluation pipelines share: Python reads the records, TensorFlow decodes them."""
+"""What the training and evaluation pipelines share: Python inside tf.data, and delivery to the device."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -41,28 +41,17 @@ class Reader:
         steps = tf.data.Dataset.range(numbers.start, numbers.stop)
         return steps.map(as_written(read_in_graph), num_parallel_calls=_PARALLEL_READS)
 
-    def explain(self, error: tf.errors.OpError, split: Split | None, suspects: np.ndarray) -> Exception:
-        """The error to show for a failed batch. The decoder does not say which image it failed on, so look."""
-        if self.error or split is None:
-            return self.error or error
-        for index, jpeg in zip(suspects, split.read(suspects), strict=True):
-            try:
-                tf.io.decode_jpeg(jpeg, channels=3)
-            except tf.errors.InvalidArgumentError:
-                return InputError(
-                    f"{split.locate(index)}: the image is damaged and cannot be decoded. "
-                    "`hvdtrain prepare` makes a copy of the set without such images."
-                )
-        return error
+
+def damaged_image(split: Split, index: int) -> InputError:
+    return InputError(
+        f"{split.locate(index)}: the image is damaged and cannot be decoded. "
+        "`hvdtrain prepare` makes a copy of the set without such images."
+    )
 
 
 def as_written(function: Callable[..., object]) -> Callable[..., object]:
     """Spares tf.data the time that AutoGraph takes to rewrite a function with no Python control flow."""
     return tf.autograph.experimental.do_not_convert(function)
-
-
-def byte_strings(values: list[bytes]) -> np.ndarray:
-    return np.array(values, dtype=object)
 
 
 def deliver(dataset: tf.data.Dataset, threads: int, device: str) -> tf.data.Iterator:

@@ -55,8 +55,8 @@ def test_samples_depend_on_the_step_alone(tiny_data):
         assert (images == [by_index[index] for index in indices]).all()
 
 
-@pytest.mark.parametrize("size", [(100, 120), (16, 16)])
-def test_pixels_are_the_drawn_window_at_any_decoding_ratio(tmp_path, size):
+def test_pixels_are_the_drawn_window(tmp_path):
+    size = (100, 120)
     jpegs = [jpeg_of(smooth_picture(200, 260, seed)) for seed in range(8)]
     write_records(tmp_path / "200", jpegs)
     phases = [{"epoch": [0, 1], "lr": 1, "batch_size": 8, "image_size": size, "data_dir": "200"}]
@@ -65,22 +65,37 @@ def test_pixels_are_the_drawn_window_at_any_decoding_ratio(tmp_path, size):
 
     draws, settings = uniforms(key(0, Stream.CROP, 0), np.arange(8), crops.CROP_DRAWS), job.table.phases[0]
     windows, flips = crops.random_windows(np.tile([200, 260], (8, 1)), settings, draws), draws[:, -1] < 0.5
-    shrinks = crops.jpeg_shrinks(windows[:, 2:], size)[:, None]
-    assert shrinks.any() == (size == (16, 16))
-    windows = windows >> shrinks << shrinks
     for image, index, (top, left, height, width), flip in zip(images, indices, windows, flips, strict=True):
         box = (left, top, left + width, top + height)
         expected = np.asarray(Image.open(io.BytesIO(jpegs[index])).resize(size[::-1], Image.Resampling.BILINEAR, box))
         expected = expected[:, ::-1] if flip else expected
-        assert np.abs(image - expected.astype(float)).mean() < (7 if shrinks.any() else 2)
+        assert np.abs(image - expected.astype(float)).mean() < 2
 
 
-def test_damage_is_named_by_file_and_offset(tmp_path):
+def with_impossible_huffman_table(jpeg):
+    """Its counts of codes keep their sum, so the header reads well."""
+    counts = jpeg.index(b"\xff\xc4") + 5
+    return jpeg[:counts] + bytes([sum(jpeg[counts : counts + 16])]) + bytes(15) + jpeg[counts + 16 :]
+
+
+DAMAGE = {
+    "cut": lambda jpeg: jpeg[:700],
+    "table": with_impossible_huffman_table,
+    "warning, then table": lambda jpeg: with_impossible_huffman_table(jpeg).replace(b"\xff\xda", b"junk\xff\xda"),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_damage_is_named_by_file_and_offset(tmp_path, kind):
     jpegs = [jpeg_of(smooth_picture(64, 64, seed)) for seed in range(4)]
-    write_records(tmp_path / "64", [*jpegs[:3], jpegs[3][:700]])
+    write_records(tmp_path / "64", [*jpegs[:3], DAMAGE[kind](jpegs[3])])
     phases = [{"epoch": [0, 1], "lr": 1, "batch_size": 4, "image_size": 8, "data_dir": "64", "crop_area": 1}]
+    job = open_job(stored_table({"ranks": 1, "phases": phases}), tmp_path)
+    data = EvaluationSet(job.evaluation_source(), View(image_size=(8, 8)), batch_size=4)
     with pytest.raises(InputError, match=r"train-00000-of-00001, offset [1-9]"):
-        batches_of(open_job(stored_table({"ranks": 1, "phases": phases}), tmp_path), range(1))
+        batches_of(job, range(1))
+    with pytest.raises(InputError, match=r"validation-00000-of-00001, offset [1-9]"):
+        list(data.read(data.batches, 1, "/CPU:0"))
 
 
 @pytest.mark.parametrize(("crop", "box"), [("squash", (30, 20, 270, 180)), ("center", (70, 20, 230, 180))])

@@ -38,14 +38,11 @@ def test_a_batch_is_drawn_from_the_whole_set():
 
 
 @given(st.integers(1, 600), st.integers(1, 600), st.floats(0.01, 1), st.integers(1, 300), st.integers(1, 300))
-def test_windows_lie_inside_the_image_at_any_decoding_ratio(height, width, area, out_height, out_width):
+def test_windows_lie_inside_the_image(height, width, area, out_height, out_width):
     sizes, settings = np.tile([height, width], (50, 1)), phase(crop_area=area, image_size=(out_height, out_width))
     windows = crops.random_windows(sizes, settings, uniforms(key(height), np.arange(50), crops.CROP_DRAWS))
-    shrinks = crops.jpeg_shrinks(windows[:, 2:], settings.image_size)[:, None]
-    windows >>= shrinks
     assert (windows[:, :2] >= 0).all() and (windows[:, 2:] >= 1).all()
-    assert (windows[:, :2] + windows[:, 2:] <= np.ceil(sizes / 2**shrinks)).all()
-    assert (windows[shrinks[:, 0] > 0, 2:] >= settings.image_size).all()
+    assert (windows[:, :2] + windows[:, 2:] <= sizes).all()
 
 
 def test_crops_follow_the_stated_area_and_aspect():
