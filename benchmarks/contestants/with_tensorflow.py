@@ -2,14 +2,21 @@
 
 import os
 import sys
+from functools import partial
 
 import keras
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 part, folder, size, batch_size = sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
 is_distributed = "TF_CONFIG" in os.environ
 if is_distributed:
     tf.config.threading.set_intra_op_parallelism_threads(1)
+    # Or the workers would take each other for dead, after being suspended for the other contestants' turns.
+    runtime = context.context()
+    runtime.configure_coordination_service = partial(
+        runtime.configure_coordination_service, heartbeat_timeout_in_ms=10**7
+    )
 strategy = tf.distribute.MultiWorkerMirroredStrategy() if is_distributed else tf.distribute.get_strategy()
 FEATURES = {
     "image/encoded": tf.io.FixedLenFeature([], tf.string),
@@ -36,7 +43,7 @@ def dataset(_=None):
     return records.map(parse, tf.data.AUTOTUNE, deterministic=False).batch(batch_size, drop_remainder=True).prefetch(2)
 
 
-def report(step, _=None):
+def report(step, logs=None):
     print(f"steps@{step}")
 
 

@@ -32,7 +32,7 @@ def _decode(jpeg: bytes, shrink: int) -> np.ndarray:
     if shrink > 1:
         height, width, *_ = simplejpeg.decode_jpeg_header(jpeg)
         smallest = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)}
-    return simplejpeg.decode_jpeg(jpeg, "RGB", fastdct=True, strict=False, **smallest)
+    return simplejpeg.decode_jpeg(jpeg, "RGB", strict=False, **smallest)
 
 
 def _ending_at(jpeg: bytes, bottom: int) -> bytes:
