@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.throughput import Throughput
 from benchmarks.time_to_accuracy import time_to_accuracy
 
-PARTS = ["input", "training", "overhead", "scaling", "slow_link", "accuracy"]
+PARTS = ["input", "training", "bf16", "overhead", "scaling", "slow_link", "accuracy", "feeding"]
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("--photos", type=Path, required=True, help="a folder of 250 full-size ImageNet photos")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.turns import Contestant, race, row
+from benchmarks.turns import Contestant, race, row, spread
 from hvdtrain.datasets.prepare import prepare
 from hvdtrain.datasets.splits import open_split
 from hvdtrain.datasets.trees import list_images
@@ -21,6 +21,13 @@ from tests.jobs import launcher_words, write_table
 CONTESTANTS = Path(__file__).with_name("contestants")
 BATCH, INPUT_BATCH, SIZE = 32, 125, 128
 RESNET50_BYTES = 4 * 24_020_282  # with 250 classes
+# The images a second that the 104-minute and the 21.6-minute DAWNBench entries trained on 8 V100s.
+FAST_RUNS = {
+    ("160", 96): (None, 34_300),
+    ("160", 128): (14_200, 22_900),
+    ("320", 224): (4_800, 9_200),
+    ("320", 288): (2_650, 5_400),
+}
 CORES = sorted(os.sched_getaffinity(0))[:2]
 ONE_CORE, TWO_CORES = (["taskset", "-c", ",".join(map(str, CORES[:count]))] for count in (1, 2))
 TENSORFLOW = {"TF_ENABLE_ONEDNN_OPTS": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
@@ -64,14 +71,30 @@ class Throughput:
             row(measure, "Stock tf.data", rates["ours"], rates["tf.data"], "1.5")
             row(measure, "DataLoader with Pillow", rates["ours"], rates["torch"], "2")
 
+    def feeding(self):
+        field = []
+        for folder, size in FAST_RUNS:
+            flags = self._flags(1, INPUT_BATCH, size, folder, model="resnet8")
+            command = [*ONE_CORE, sys.executable, CONTESTANTS / "ours.py", "input", *flags]
+            field.append(Contestant(str(size), command, INPUT_BATCH, 20))
+        rates = race(field, self._rounds)
+        print("\n| Size | img/s a core | Cores for the 104-minute run | For the 21.6-minute run |\n|---|---|---|---|")
+        for (folder, size), needs in FAST_RUNS.items():
+            own = rates[str(size)]
+            cores = [f"{need / statistics.median(own):.1f} for {need:,} img/s" if need else "" for need in needs]
+            print(f"| {folder} set to {size} px | {spread(own, 0)} | {' | '.join(cores)} |", flush=True)
+
     def training(self):
         for ranks in (1, 2):
-            field = [self._ours("ours", ranks), self._keras(ranks), self._pytorch("fp32", ranks)]
-            field += [self._ours("ours bf16", ranks, "--precision", "bf16"), self._pytorch("bf16", ranks)]
-            rates, measure = race(field, self._rounds), f"ResNet-50, {ranks} rank{'s' * (ranks > 1)}"
-            row(f"{measure}, fp32", "Keras", rates["ours"], rates["keras"], "1.3")
-            row(f"{measure}, fp32", "PyTorch", rates["ours"], rates["fp32"], "1.0")
-            row(f"{measure}, bf16", "PyTorch", rates["ours bf16"], rates["bf16"], "none")
+            rates = race([self._ours("ours", ranks), self._keras(ranks), self._pytorch("fp32", ranks)], self._rounds)
+            measure = f"ResNet-50, {ranks} rank{'s' * (ranks > 1)}, fp32"
+            row(measure, "Keras", rates["ours"], rates["keras"], "1.3")
+            row(measure, "PyTorch", rates["ours"], rates["fp32"], "1.0")
+
+    def bf16(self):
+        for ranks in (1, 2):
+            rates = race([self._ours("ours", ranks, "--precision", "bf16"), self._pytorch("bf16", ranks)], self._rounds)
+            row(f"ResNet-50, {ranks} rank{'s' * (ranks > 1)}, bf16", "PyTorch", rates["ours"], rates["bf16"], "none")
 
     def overhead(self):
         bare = Contestant(
