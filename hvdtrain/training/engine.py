@@ -16,8 +16,8 @@ from hvdtrain.models.spec import ModelSpec
 from hvdtrain.runs.job import Job
 from hvdtrain.strategy.pieces import Piece, pieces_of_rank
 from hvdtrain.strategy.plan import PlannedPhase
+from hvdtrain.training.cpu_convolutions import install_cpu_convolutions
 from hvdtrain.training.evaluation import Evaluator
-from hvdtrain.training.kernels import install_cpu_kernels
 from hvdtrain.training.loss_scale import LossScale
 from hvdtrain.training.network import Network
 from hvdtrain.training.state import State, Weights
@@ -41,7 +41,7 @@ class Engine:
         self.xla = (cluster.device.is_gpu if table.xla is None else table.xla) and not table.sync_batch_norm
         self.scaling = LossScale.of(table, self.precision)
         if not (cluster.device.is_gpu or self.xla):
-            install_cpu_kernels(model)
+            install_cpu_convolutions(model)
         self.network = Network(
             model,
             spec,

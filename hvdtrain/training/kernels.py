@@ -23,22 +23,6 @@ def install_kernels(model: keras.Model, synchronise: Allreduce | None, fuse_infe
                 layer.call = functools.partial(_fused_batch_norm, layer, fuse_inference)
 
 
-def install_cpu_kernels(model: keras.Model) -> None:
-    for _, layer in walk(model):
-        is_plain = type(layer) is keras.layers.Conv2D and layer.data_format == "channels_last" and layer.groups == 1
-        if is_plain and layer.kernel_size == layer.strides == (1, 1):
-            layer.convolution_op = _pointwise_convolution
-
-
-def _pointwise_convolution(inputs: tf.Tensor, kernel: keras.Variable) -> tf.Tensor:
-    """As a matrix product, since oneDNN's convolution would reorder the kernel at every call."""
-    channels, filters = kernel.shape[2:]
-    rows = tf.reshape(inputs, [-1, channels]) @ tf.reshape(kernel, [channels, filters])
-    outputs = tf.reshape(rows, tf.concat([tf.shape(inputs)[:3], [filters]], 0))
-    outputs.set_shape((*inputs.shape[:3], filters))
-    return outputs
-
-
 def _fused_batch_norm(
     layer: keras.layers.BatchNormalization,
     fuse_inference: bool,
