@@ -92,9 +92,12 @@ class Throughput:
             row(measure, "PyTorch", rates["ours"], rates["fp32"], "1.0")
 
     def bf16(self):
+        is_native = "bf16" in Path("/proc/cpuinfo").read_text()
+        batch, kind = (BATCH, "bf16") if is_native else (2, "emulated bf16, batch 2")  # or a step takes a minute
         for ranks in (1, 2):
-            rates = race([self._ours("ours", ranks, "--precision", "bf16"), self._pytorch("bf16", ranks)], self._rounds)
-            row(f"ResNet-50, {ranks} rank{'s' * (ranks > 1)}, bf16", "PyTorch", rates["ours"], rates["bf16"], "none")
+            ours = self._ours("ours", ranks, "--precision", "bf16", batch=batch, steps=2)
+            rates = race([ours, self._pytorch("bf16", ranks, batch, steps=2)], self._rounds)
+            row(f"ResNet-50, {ranks} rank{'s' * (ranks > 1)}, {kind}", "PyTorch", rates["ours"], rates["bf16"], "none")
 
     def overhead(self):
         bare = Contestant(
@@ -145,12 +148,12 @@ class Throughput:
         where = ["--data_dir", self._data, "--log_dir", tempfile.mkdtemp(dir=self._scratch)]
         return ["--strategy", write_table(self._scratch, table), *where, "--display_every", 1]
 
-    def _ours(self, name, ranks, *flags, steps=None, cores=TWO_CORES):
+    def _ours(self, name, ranks, *flags, batch=BATCH, steps=None, cores=TWO_CORES):
         launcher = launcher_words("mpirun", ranks) if ranks > 1 else []
-        command = [*cores, *launcher, sys.executable, "-m", "hvdtrain", *self._flags(ranks), *flags]
-        return Contestant(name, command, ranks * BATCH, steps or 4 // ranks)
+        command = [*cores, *launcher, sys.executable, "-m", "hvdtrain", *self._flags(ranks, batch), *flags]
+        return Contestant(name, command, ranks * batch, steps or 4 // ranks)
 
-    def _pytorch(self, precision, ranks):
+    def _pytorch(self, precision, ranks, batch=BATCH, steps=None):
         torchrun = [
             "-m",
             "torch.distributed.run",
@@ -158,9 +161,9 @@ class Throughput:
             f"--master-port={_free_port()}",
             f"--nproc-per-node={ranks}",
         ]
-        script = [CONTESTANTS / "with_pytorch.py", precision, self._scratch / "160", SIZE, BATCH]
+        script = [CONTESTANTS / "with_pytorch.py", precision, self._scratch / "160", SIZE, batch]
         command = [*TWO_CORES, self._torch, *torchrun * (ranks > 1), *script]
-        return Contestant(precision, command, ranks * BATCH, 4 // ranks, {"OMP_NUM_THREADS": str(2 // ranks)})
+        return Contestant(precision, command, ranks * batch, steps or 4 // ranks, {"OMP_NUM_THREADS": str(2 // ranks)})
 
     def _keras(self, ranks):
         command = [

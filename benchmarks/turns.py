@@ -84,6 +84,6 @@ def spread(values, digits=1):
 def row(measure, against, ours, theirs, target):
     """The ratio is taken within each round, so that a drift in the machine's speed cancels."""
     ratios = [mine / other for mine, other in zip(ours, theirs, strict=True)]
-    digits = 0 if max(ours) > 200 else 1
+    digits = 0 if max(ours) > 200 else 1 if max(ours) > 5 else 2
     figures = [spread(ours, digits), spread(theirs, digits), spread(ratios, 2)]
     print("| " + " | ".join([measure, against, *figures, target]) + " |", flush=True)
