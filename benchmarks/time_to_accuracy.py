@@ -8,7 +8,7 @@ from hvdtrain.datasets.prepare import prepare
 from tests import jobs
 
 TABLES = Path(__file__).with_name("tables")
-TARGET = 0.48
+TARGET = 0.52
 SEEDS = (1, 2, 3)
 
 
