@@ -64,7 +64,7 @@ def connect(device: str | DeviceOptions = "auto") -> Cluster:
     hvd.init()
     if hvd.size() != place.size:
         raise _wrong_size(place, hvd.size())
-    claimed = claim_device(options, hvd.local_rank(), hvd.local_size())
+    claimed = claim_device(options, hvd.local_rank(), hvd.local_size(), hvd.size())
     if hvd.rank() == 0 and claimed.is_gpu and not hvd.nccl_built():
         warn("this Horovod has no NCCL, so gradients go through host memory. Run `hvdtrain setup --gpu`.")
     if hvd.rank() == 0 and len(os.sched_getaffinity(0)) == 1 and (os.cpu_count() or 1) > 1:

@@ -49,7 +49,7 @@ def import_tensorflow() -> ModuleType:
     return tf
 
 
-def claim_device(options: DeviceOptions, local_rank: int = 0, local_size: int = 1) -> Device:
+def claim_device(options: DeviceOptions, local_rank: int = 0, local_size: int = 1, ranks: int = 1) -> Device:
     tf = import_tensorflow()
     gpus = [] if options.device == "cpu" else tf.config.list_physical_devices("GPU")
     if not gpus and options.device != "cpu" and (options.device == "gpu" or nvidia_gpu_count()):
@@ -59,6 +59,9 @@ def claim_device(options: DeviceOptions, local_rank: int = 0, local_size: int = 
             "To train on the CPU, give --device cpu."
         )
     device = Device(bool(gpus), options.num_intraop_threads or _share_of_cores(local_size))
+    # With one thread, the whole backward pass runs before any allreduce starts. That is best only where both need
+    # the same single core.
+    may_overlap = device.cores > 1 or device.is_gpu or ranks > local_size
     own = [gpus[gpu_index(len(gpus), local_rank, local_size)]] if gpus else []
     with suppress(RuntimeError):  # a program that has already used TensorFlow keeps its settings
         tf.config.set_visible_devices(own, "GPU")
@@ -68,7 +71,7 @@ def claim_device(options: DeviceOptions, local_rank: int = 0, local_size: int = 
         elif own:
             tf.config.experimental.set_memory_growth(own[0], True)
         tf.config.threading.set_intra_op_parallelism_threads(device.cores)
-        tf.config.threading.set_inter_op_parallelism_threads(options.num_interop_threads or min(device.cores, 2))
+        tf.config.threading.set_inter_op_parallelism_threads(options.num_interop_threads or (2 if may_overlap else 1))
     if tf.config.get_visible_devices("GPU") != own:
         raise InputError(
             "TensorFlow has already taken its GPUs in this process. Call hvdtrain before any other use of it."

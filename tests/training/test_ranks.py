@@ -97,6 +97,20 @@ def test_the_gpu_numerics_with_overlap_and_compression(tiny_data, tmp_path, alon
     assert_same_weights(tmp_path / "full", tmp_path / "half", tolerance=5e-3)
 
 
+@pytest.mark.parametrize("xla", [False, True])
+def test_buckets_leave_in_the_order_of_the_backward_pass_on_hosts_with_one_core(tiny_data, tmp_path, xla):
+    phase = {"epoch": [0, 8], "lr": 0.01, "batch_size": 64, "image_size": 24}
+    table = small_table(model="resnet8", ranks=2, phases=[phase], xla=xla, eval={"every_epochs": 0})
+    env = {"HOROVOD_TIMELINE": str(timeline := tmp_path / "timeline.json")}
+    flags = ["--bucket_mb", 0.1, "--num_intraop_threads", 1]
+    train(table, tiny_data, tmp_path / "run", *flags, ranks=2, launcher="two hosts", env=env)
+    events = json.loads(timeline.read_text())
+    names = {event["pid"]: event["args"].get("name") for event in events if event.get("name") == "process_name"}
+    reduced = [names[event["pid"]] for event in events if event.get("name") == "ALLREDUCE"]
+    steps = np.reshape([int(name[-1]) for name in reduced if "bucket_" in name], (8, -1))
+    assert np.mean(steps[:, 0] > steps[:, -1]) > 0.5, steps
+
+
 def test_synchronised_batch_norm_equals_one_large_batch(tiny_data, tmp_path):
     table = small_table(model="tests.user_models:without_dropout", ranks=1, sync_batch_norm=True)
     job = train(table, tiny_data, tmp_path / "two", "--max_steps", 8, "--xla", ranks=2)  # pieces of 2 and 3
