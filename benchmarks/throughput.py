@@ -51,9 +51,9 @@ class Throughput:
 
     def input(self):
         for folder, size in (("160", 128), ("320", 224)):
-            flags, arguments = self._flags(1, INPUT_BATCH, size, folder, model="resnet8"), [size, INPUT_BATCH]
+            arguments = [size, INPUT_BATCH]
             commands = {
-                "ours": [sys.executable, CONTESTANTS / "ours.py", "input", *flags],
+                "ours": self._our_input(folder, size),
                 "tf.data": [
                     sys.executable,
                     CONTESTANTS / "with_tensorflow.py",
@@ -72,11 +72,10 @@ class Throughput:
             row(measure, "DataLoader with Pillow", rates["ours"], rates["torch"], "2")
 
     def feeding(self):
-        field = []
-        for folder, size in FAST_RUNS:
-            flags = self._flags(1, INPUT_BATCH, size, folder, model="resnet8")
-            command = [*ONE_CORE, sys.executable, CONTESTANTS / "ours.py", "input", *flags]
-            field.append(Contestant(str(size), command, INPUT_BATCH, 20))
+        field = [
+            Contestant(str(size), ONE_CORE + self._our_input(folder, size), INPUT_BATCH, 20)
+            for folder, size in FAST_RUNS
+        ]
         rates = race(field, self._rounds)
         print("\n| Size | img/s a core | Cores for the 104-minute run | For the 21.6-minute run |\n|---|---|---|---|")
         for (folder, size), needs in FAST_RUNS.items():
@@ -147,6 +146,10 @@ class Throughput:
         table = {"ranks": ranks, "model": model, "phases": [phase], "eval": {"batch_size": 1, "every_epochs": 0}}
         where = ["--data_dir", self._data, "--log_dir", tempfile.mkdtemp(dir=self._scratch)]
         return ["--strategy", write_table(self._scratch, table), *where, "--display_every", 1]
+
+    def _our_input(self, folder, size):
+        flags = self._flags(1, INPUT_BATCH, size, folder, model="resnet8")
+        return [sys.executable, CONTESTANTS / "ours.py", "input", *flags]
 
     def _ours(self, name, ranks, *flags, batch=BATCH, steps=None, cores=TWO_CORES):
         launcher = launcher_words("mpirun", ranks) if ranks > 1 else []
