@@ -37,6 +37,7 @@ _TURNS = {
 }
 _EXIF_MARKER, _SCAN_MARKER, PROGRESSIVE_MARKER = 0xE1, 0xDA, 0xC2
 _SMALL_SIDE = 96
+_SHRINKS = (8, 4, 2)  # the ratios for which libjpeg-turbo has SIMD
 _TOO_LARGE = f"is larger than the limit of {MAX_PIXELS:,} pixels or {MAX_SIDE:,} a side"
 
 # Odd metadata is common and harmless, and the pixel limit here is stricter than Pillow's.
@@ -97,6 +98,15 @@ def decode(encoded: bytes, short_side: int | None = None) -> Image.Image:
 def decode_rgb(encoded: bytes) -> np.ndarray:
     """uint8, height x width x 3, at full size."""
     return np.array(decode(encoded).convert("RGB"))
+
+
+def decode_shrunk(jpeg: bytes, colours: str, at_most: int, **options: bool) -> tuple[np.ndarray, int]:
+    """A plain JPEG with its sides divided by up to `at_most`, which the decoder does cheaply; and that divisor."""
+    shrink, smallest = next((ratio for ratio in _SHRINKS if ratio <= at_most), 1), {}
+    if shrink > 1:
+        height, width, *_ = simplejpeg.decode_jpeg_header(jpeg)
+        smallest = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)}
+    return simplejpeg.decode_jpeg(jpeg, colours, **smallest, **options), shrink
 
 
 def encode_jpeg(pixels: np.ndarray) -> bytes:

@@ -6,10 +6,17 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
-import simplejpeg
 from cykooz_resizer import FilterType, ImageData, PixelType, ResizeAlg, ResizeOptions, Resizer
 
-from hvdtrain.datasets.images import PROGRESSIVE_MARKER, Header, decode, encode_jpeg, find_segment, read_header
+from hvdtrain.datasets.images import (
+    PROGRESSIVE_MARKER,
+    Header,
+    decode,
+    decode_shrunk,
+    encode_jpeg,
+    find_segment,
+    read_header,
+)
 
 # A JPEG is decoded at a half, a quarter or an eighth only while the filter still has this much left to do.
 _DRAFT_MARGIN = 2
@@ -47,10 +54,9 @@ def scaled_shape(height: int, width: int, short_side: int) -> tuple[int, int]:
 def _decode(encoded: bytes, header: Header, short_side: int) -> tuple[np.ndarray, bool]:
     """One channel or four, which SIMD resizes faster than three; and whether the file is a plain, flawless JPEG."""
     if header.plain:
-        shrink = next((factor for factor in (8, 4, 2) if min(header.height, header.width) >= factor * short_side), 1)
-        smallest = {"min_height": header.height // shrink, "min_width": header.width // shrink} if shrink > 1 else {}
-        with suppress(ValueError):
-            return simplejpeg.decode_jpeg(encoded, "GRAY" if header.grey else "RGBX", **smallest), True
+        spare = min(header.height, header.width) // short_side
+        with suppress(ValueError, KeyError):
+            return decode_shrunk(encoded, "GRAY" if header.grey else "RGBX", spare)[0], True
     image = decode(encoded, short_side)
     return np.asarray(image)[..., None] if image.mode == "L" else np.asarray(image.convert("RGBX")), False
 

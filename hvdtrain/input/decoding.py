@@ -2,12 +2,10 @@
 
 import cv2
 import numpy as np
-import simplejpeg
 
-from hvdtrain.datasets.images import decode_rgb, find_segment
+from hvdtrain.datasets.images import decode_rgb, decode_shrunk, find_segment
 
 _BASELINE_FRAME = b"\xff\xc0"  # followed by its length, the precision and then the height
-_SHRINKS = (8, 4, 2)  # the ratios for which libjpeg-turbo has SIMD
 
 cv2.setNumThreads(0)  # the images are already spread over the cores
 
@@ -16,23 +14,15 @@ def draw_crop(jpeg: bytes, window: list[int], flip: bool, out: np.ndarray) -> No
     """Scales the window (top, left, height, width) into `out`. Raises UnreadableImage."""
     top, left, height, width = window
     spare = min(height // out.shape[0], width // out.shape[1])
-    shrink = next((ratio for ratio in _SHRINKS if ratio <= spare), 1)
     try:
-        pixels = _decode(_ending_at(jpeg, top + height), shrink)
+        # Repeating chroma instead of interpolating it saves 6% of the decoding, and costs 0.4 dB in 38.
+        pixels, shrink = decode_shrunk(_ending_at(jpeg, top + height), "RGB", spare, strict=False, fastupsample=True)
     except (ValueError, KeyError):  # damaged, or sampled in a way that only Pillow reads
         pixels, shrink = decode_rgb(jpeg), 1
     crop = pixels[top // shrink :, left // shrink :][: height // shrink, : width // shrink]
     cv2.resize(crop, out.shape[1::-1], out, interpolation=cv2.INTER_LINEAR)
     if flip:
         cv2.flip(out, 1, out)
-
-
-def _decode(jpeg: bytes, shrink: int) -> np.ndarray:
-    smallest = {}
-    if shrink > 1:
-        height, width, *_ = simplejpeg.decode_jpeg_header(jpeg)
-        smallest = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)}
-    return simplejpeg.decode_jpeg(jpeg, "RGB", strict=False, **smallest)
 
 
 def _ending_at(jpeg: bytes, bottom: int) -> bytes:
