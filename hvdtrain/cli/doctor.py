@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
 def _command(args: argparse.Namespace, transport: Transport, listed: HostList, facts: dict[str, Facts]) -> list[str]:
     program = python_module("hvdtrain.cluster.diagnosis", args.device)
     if where.uses_srun(args):
-        return slurm.srun_command(args.np or slurm.allocated_ranks(), program)
+        return slurm.srun_command(transport, args.np or slurm.allocated_ranks(), program)
     gpus = {} if args.device == "cpu" else {name: host.gpus for name, host in facts.items()}
     hosts = assign_ranks(listed, gpus, args.np)
     if args.np is None and rank_count(hosts) == 1 and not any(gpus.values()):

@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
         if args.sagemaker:
             return _run_on_sagemaker(args)
         if (place := placement()) and place.size > 1:
-            return _become_rank(args, place)
+            return _become_rank(args, transport, place)
         options = parse_options(args.flags)
         preflight.table_of(options)  # a bad table is reported once, not by every host
         if args.slurm and (args.script or not slurm.in_allocation()):
@@ -90,7 +90,7 @@ def _start(args: argparse.Namespace, options: TrainOptions, transport: Transport
 
     def command(hosts: list[Host], resuming: bool) -> list[str]:
         words = program + _RESUME_FLAGS if resuming and options.clear_log else program
-        return slurm.srun_command(rank_count(hosts), words) if use_srun else transport.command(hosts, words)
+        return slurm.srun_command(transport, rank_count(hosts), words) if use_srun else transport.command(hosts, words)
 
     if args.dry_run:
         assignments = [entry for entry in args.export if "=" in entry]
@@ -111,7 +111,7 @@ def _submit(args: argparse.Namespace, options: TrainOptions, transport: Transpor
         raise InputError("--slurm needs -np: the number of GPUs to ask for, a task each.")
     gpus = options.device == "gpu" or (options.device != "cpu" and slurm.cluster_has_gpus(args.partition))
     request = slurm.Request(args.np, gpus, args.grace, args.nodes, args.time, args.partition, args.sbatch)
-    variables = transport.nccl_settings(several_hosts=args.nodes != 1)
+    variables = transport.step_variables(several_hosts=args.nodes != 1)
     variables |= {entry.partition("=")[0]: entry.partition("=")[2] for entry in args.export if "=" in entry}
     log_dir = preflight.log_dir_of(options, args.np)
     resume_flags = _RESUME_FLAGS if options.clear_log else []
@@ -151,13 +151,13 @@ def _run_on_sagemaker(args: argparse.Namespace) -> int:
         return sagemaker.train(container, program, ranks, log_dir, args.grace)
 
 
-def _become_rank(args: argparse.Namespace, place: Placement) -> int:
+def _become_rank(args: argparse.Namespace, transport: Transport, place: Placement) -> int:
     """srun or mpirun has started this process as one of several, so there is nothing left to launch."""
     if args.np not in (None, place.size):
         raise InputError(f"-np {args.np} contradicts {place.size_variable}={place.size}. Leave -np out.")
     program = python_module("hvdtrain", *args.flags)
     if not args.dry_run:
-        os.execv(program[0], program)
+        os.execve(program[0], program, os.environ | transport.step_variables(several_hosts=False))
     print(shlex.join(program))
     return EXIT_DONE
 

@@ -5,6 +5,7 @@ import socket
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from hvdtrain.cluster.bridges import keep_mpi_off_bridges
 from hvdtrain.cluster.devices import Device, claim_device, import_tensorflow
 from hvdtrain.cluster.environment import Placement, placement
 from hvdtrain.cluster.messages import Alone, Messages, OverGloo, OverMpi
@@ -59,6 +60,7 @@ def connect(device: str | DeviceOptions = "auto") -> Cluster:
         raise _wrong_size(place, 1)
 
     _configure_horovod()
+    keep_mpi_off_bridges()
     hvd = _import_horovod(place)
     messages: Messages = OverGloo() if place.launcher == "gloo" else OverMpi()
     hvd.init()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from hvdtrain.cluster.bridges import keep_mpi_off_bridges
 from hvdtrain.cluster.environment import launched_size
 from hvdtrain.errors import HvdtrainError, InputError
 
@@ -12,6 +13,7 @@ RunTasks = Callable[[Callable[[Any], Any], Sequence[Any], Callable[[], None]], l
 
 def share_work(lead: Callable[[RunTasks], None], run_here: RunTasks) -> None:
     """Call on every rank. Rank 0 calls `lead` with a function that runs tasks on all ranks; the others serve it."""
+    keep_mpi_off_bridges()
     from mpi4py import MPI
     from mpi4py.util import pkl5
 

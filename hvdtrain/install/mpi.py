@@ -31,9 +31,7 @@ class Mpi:
 
 
 def find_mpi() -> Mpi | None:
-    """The environment's own MPI comes before PATH's, as it does for mpi4py."""
-    mpirun = shutil.which("mpirun", path=os.pathsep.join([str(Path(sys.prefix) / "bin"), *os.get_exec_path()]))
-    if mpirun is None:
+    if (mpirun := _find_program("mpirun")) is None:
         return None
     banner = subprocess.run([mpirun, "--version"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
     return identify_mpi(Path(mpirun).absolute(), banner)
@@ -48,3 +46,17 @@ def identify_mpi(mpirun: Path, banner: str) -> Mpi:
         f"{mpirun} is neither Open MPI nor MPICH: `mpirun --version` says {banner.strip()[:200]!r}. "
         "Put one of the two first on PATH."
     )
+
+
+def open_mpi_interfaces(framework: Literal["btl", "oob"]) -> dict[str, str]:
+    """The `include` and `exclude` lists for TCP, from the environment or the site's files. Empty without Open MPI."""
+    if (ompi_info := _find_program("ompi_info")) is None:
+        return {}
+    query = [ompi_info, "--param", framework, "tcp", "--level", "9", "--parsable"]
+    answer = subprocess.run(query, capture_output=True, text=True, errors="replace").stdout
+    return dict(re.findall(r'_tcp_if_(include|exclude):value:"?(.*?)"?$', answer, re.MULTILINE))
+
+
+def _find_program(name: str) -> str | None:
+    """The environment's own MPI comes before PATH's, as it does for mpi4py."""
+    return shutil.which(name, path=os.pathsep.join([str(Path(sys.prefix) / "bin"), *os.get_exec_path()]))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hvdtrain.errors import InputError
-from hvdtrain.install.mpi import Mpi, find_mpi
+from hvdtrain.install.mpi import Mpi, find_mpi, open_mpi_interfaces
 from hvdtrain.launchers.hosts import Host, all_local, rank_count
 from hvdtrain.launchers.remote import Ssh, forwarded_names, python_module
 
@@ -28,7 +28,7 @@ class Transport:
 
     def command(self, hosts: Sequence[Host], program: Sequence[str]) -> list[str]:
         if self.gloo:
-            return [*self._assignments(hosts), *_gloo(self, hosts), *program]
+            return with_variables(self.nccl_settings(_are_apart(hosts)), [*_gloo(self, hosts), *program])
         if rank_count(hosts) == 1 and all_local(hosts):
             return list(program)
         if (mpi := find_mpi()) is None:
@@ -42,12 +42,22 @@ class Transport:
             settings["NCCL_SOCKET_IFNAME"] = self.interface or f"^{_HOST_ONLY_INTERFACES}"
         return settings | {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
 
+    def step_variables(self, several_hosts: bool) -> dict[str, str]:
+        """For ranks that srun starts, where there is no mpirun to take flags."""
+        variables = self.nccl_settings(several_hosts)
+        if self.interface and (mpi := find_mpi()) and mpi.kind == "mpich":
+            variables |= _mpich_interfaces(self.interface)
+        elif self.interface and not _user_chose_interfaces():
+            variables["OMPI_MCA_btl_tcp_if_include"] = self.interface
+        return variables
+
     def passed_by_name(self) -> list[str]:
         """Their values stay out of the command line, which every user of the machine can read."""
         return [name for name in dict.fromkeys([*forwarded_names(), *self.exports]) if not name.startswith("NCCL_")]
 
-    def _assignments(self, hosts: Sequence[Host]) -> list[str]:
-        return ["env", *(f"{name}={value}" for name, value in self.nccl_settings(_are_apart(hosts)).items())]
+
+def with_variables(variables: dict[str, str], command: Sequence[str]) -> list[str]:
+    return ["env", *(f"{name}={value}" for name, value in variables.items()), *command]
 
 
 def _open_mpi(mpi: Mpi, transport: Transport, hosts: Sequence[Host]) -> list[str]:
@@ -80,14 +90,22 @@ def _open_mpi_ssh(mpi: Mpi, ssh: Ssh) -> list[str]:
 
 
 def _open_mpi_interfaces(mpi: Mpi, interface: str | None) -> list[str]:
-    if any("_MCA_" in name and "_if_" in name for name in os.environ):
-        return []  # the user has chosen, and a list to include cannot be combined with one to exclude
+    if _user_chose_interfaces() or (not interface and _site_chose_interfaces()):
+        return []  # a list to include cannot be combined with one to exclude
     kind, names = ("include", interface) if interface else ("exclude", _HOST_ONLY_INTERFACES)
     words = ["--mca", f"btl_tcp_if_{kind}", names]
     if mpi.major < 5:
         return [*words, "--mca", f"oob_tcp_if_{kind}", names]
     # Open MPI 5's daemons avoid lo by themselves, and crash if they are told to.
     return [*words, "--prtemca", f"prte_if_{kind}", interface or "docker0"]
+
+
+def _user_chose_interfaces() -> bool:
+    return any("_MCA_" in name and "_if_" in name for name in os.environ)
+
+
+def _site_chose_interfaces() -> bool:
+    return bool(open_mpi_interfaces("btl").get("include") or open_mpi_interfaces("oob").get("include"))
 
 
 def _parameters(flag: str, **settings: str) -> list[str]:
@@ -98,16 +116,21 @@ def _parameters(flag: str, **settings: str) -> list[str]:
 
 def _mpich(mpi: Mpi, transport: Transport, hosts: Sequence[Host]) -> list[str]:
     words = [str(mpi.mpirun), "-np", str(rank_count(hosts)), "-bind-to", "none"]
+    variables = transport.nccl_settings(_are_apart(hosts))
     if not all_local(hosts):
         words = ["env", f"HYDRA_LAUNCHER_EXTRA_ARGS={' '.join(transport.ssh.options())}", *words]
         words += ["-launcher", "ssh", "-hosts", ",".join(map(str, hosts)), "-wdir", str(Path.cwd())]
         words += ["-genvlist", ",".join(transport.passed_by_name())]
         if transport.interface:
-            words += ["-iface", transport.interface, "-genv", "FI_TCP_IFACE", transport.interface]
-            words += ["-genv", "UCX_NET_DEVICES", os.environ.get("UCX_NET_DEVICES", transport.interface)]
-    for name, value in transport.nccl_settings(_are_apart(hosts)).items():
+            words += ["-iface", transport.interface]
+            variables |= _mpich_interfaces(transport.interface)
+    for name, value in variables.items():
         words += ["-genv", name, value]
     return words
+
+
+def _mpich_interfaces(interface: str) -> dict[str, str]:
+    return {name: os.environ.get(name, interface) for name in ("FI_TCP_IFACE", "UCX_NET_DEVICES")}
 
 
 _MPI_COMMANDS: dict[str, Callable[[Mpi, Transport, Sequence[Host]], list[str]]] = {

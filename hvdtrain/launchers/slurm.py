@@ -11,6 +11,7 @@ from pathlib import Path
 
 from hvdtrain.errors import InputError
 from hvdtrain.install.mpi import find_mpi
+from hvdtrain.launchers.commands import Transport, with_variables
 from hvdtrain.locations import launch_dir
 from hvdtrain.runs.folder import RunFolder
 
@@ -47,11 +48,12 @@ def allocated_ranks() -> int:
     return _number("SLURM_NTASKS") or gpus or nodes
 
 
-def srun_command(ranks: int, program: Sequence[str]) -> list[str]:
+def srun_command(transport: Transport, ranks: int, program: Sequence[str]) -> list[str]:
     # Slurm 22.05 does not hand --cpus-per-task on to srun.
     cores = [f"--cpus-per-task={count}"] if (count := _number("SLURM_CPUS_PER_TASK")) else []
     gpus = any(name.startswith("SLURM_GPUS") for name in os.environ)
-    return [*_srun(gpus), f"--ntasks={ranks}", *cores, *program]
+    variables = transport.step_variables(several_hosts=_number("SLURM_JOB_NUM_NODES") > 1)
+    return with_variables(variables, [*_srun(gpus), f"--ntasks={ranks}", *cores, *program])
 
 
 def cluster_has_gpus(partition: str | None) -> bool:

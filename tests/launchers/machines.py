@@ -137,33 +137,31 @@ class Network:
         return machine
 
     def add_docker_bridges(self):
-        """The same address on every host, as Docker sets up. MPI hangs on it unless it is told to keep off."""
+        """The same addresses on every host, as Docker and Compose set up. MPI hangs unless it keeps off them."""
         for machine in (self.a, self.b):
-            machine.shell(
-                "ip link add docker0 type veth peer name container; ip address add 172.17.0.1/16 dev docker0\n"
-                "ip link set container up; ip link set docker0 up"
-            )
+            for number, name in [(17, "docker0"), (18, "br-3f9a1c07be42")]:
+                machine.shell(
+                    'ip link add "$2" type veth peer name "veth$1"; ip address add "172.$1.0.1/16" dev "$2"\n'
+                    'ip link set "veth$1" up; ip link set "$2" up',
+                    str(number),
+                    name,
+                )
 
 
 class Slurm:
-    """A controller and one node, with their own munge key, on a machine of their own."""
+    """Both hosts of a network as nodes, with their own munge key. `machine` is also the controller."""
 
-    def __init__(self, folder):
-        self.machine = machine = Machine("node-a", folder)
-        machine.shell(
-            'ip link add eth0 type veth peer name spare; ip address add "$1/24" dev eth0\n'
-            "ip link set spare up; ip link set eth0 up",
-            ADDRESSES["node-a"],
-        )
-        machine.shell("mkdir -p /etc/slurm; mount -t tmpfs none /etc/slurm; mkdir /run/munge /run/state /run/spool")
+    def __init__(self, network, folder):
+        self.machine = network.a
         settings = f"""
             ClusterName=test
             SlurmctldHost=node-a
             SlurmUser=root
             StateSaveLocation=/run/state
             SlurmdSpoolDir=/run/spool
+            TmpFS=/run
             SlurmctldLogFile={folder}/slurmctld.log
-            SlurmdLogFile={folder}/slurmd.log
+            SlurmdLogFile={folder}/slurmd-%h.log
             ProctrackType=proctrack/linuxproc
             TaskPlugin=task/none
             JobAcctGatherType=jobacct_gather/none
@@ -172,15 +170,19 @@ class Slurm:
             SlurmdParameters=config_overrides
             SchedulerParameters=batch_sched_delay=0,sched_interval=1
             ReturnToService=2
-            NodeName=node-a CPUs=8
-            PartitionName=main Nodes=node-a Default=YES
+            NodeName=node-a,node-b CPUs=8
+            PartitionName=main Nodes=ALL Default=YES
         """
-        machine.shell('printf %s "$1" > /etc/slurm/slurm.conf', settings)
-        machine.shell(
-            "exec >/dev/null 2>&1; mungekey --keyfile /run/munge/key; cd /run/munge\n"
-            'munged --force --key-file "$PWD/key" --log-file "$PWD/log" --seed-file "$PWD/seed"; slurmctld; slurmd'
-        )
-        wait_until(lambda: machine.run("sinfo", "-h", "-o", "%t", check=False).strip() == "idle", "an idle Slurm node")
+        subprocess.run(["mungekey", "--keyfile", folder / "munge.key"], check=True)
+        for machine, daemons in [(network.a, "slurmctld; slurmd"), (network.b, "slurmd")]:
+            machine.shell("mkdir -p /etc/slurm; mount -t tmpfs none /etc/slurm; mkdir /run/munge /run/state /run/spool")
+            machine.shell('printf %s "$1" > /etc/slurm/slurm.conf', settings)
+            machine.shell(
+                "exec >/dev/null 2>&1; cd /run/munge\n"
+                f'munged --force --key-file "$1" --log-file "$PWD/log" --seed-file "$PWD/seed"; {daemons}',
+                folder / "munge.key",
+            )
+        wait_until(lambda: self.machine.run("sinfo", "-h", "-o", "%t", check=False).strip() == "idle", "idle nodes")
 
     def job(self, number):
         fields = self.machine.run("scontrol", "--oneliner", "show", "job", number).split()

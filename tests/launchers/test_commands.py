@@ -1,17 +1,21 @@
 """The commands that `launch` builds, run under the real launchers."""
 
 import json
+import os
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from hvdtrain.cli import main
+from hvdtrain.cluster.bridges import keep_mpi_off_bridges
 from hvdtrain.install.mpi import Mpi
 from hvdtrain.launchers import commands
 from hvdtrain.launchers.commands import Transport
@@ -128,6 +132,34 @@ def test_the_users_own_settings_win(capsys, monkeypatch):
     assert [setting for setting in after(words, "-x") if "IFNAME" in setting] == ["NCCL_SOCKET_IFNAME=ib0"]
     assert after(words, "btl_tcp_if_include") == ["eth1"]
     assert "pml" not in words
+
+
+def test_the_sites_list_of_interfaces_is_not_contradicted(capsys, monkeypatch, tmp_path):
+    assert after(dry_run(capsys, "-H", "a:4,b:4"), "btl_tcp_if_exclude") == ["lo,docker0"]
+    (tmp_path / ".openmpi").mkdir()
+    (tmp_path / ".openmpi/mca-params.conf").write_text("btl_tcp_if_include = ib0\n")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert after(dry_run(capsys, "-H", "a:4,b:4"), "btl_tcp_if_exclude") == []
+
+
+@pytest.mark.parametrize(
+    ("chosen", "avoided"),
+    [({}, "127.0.0.1/8,sppp,docker0,virbr1"), ({"exclude": "lo"}, "lo,docker0,virbr1"), ({"include": "eth0"}, None)],
+)
+def test_a_rank_adds_its_hosts_bridges_to_what_mpi_avoids(monkeypatch, chosen, avoided):
+    monkeypatch.setattr(socket, "if_nameindex", lambda: enumerate(["lo", "eth0", "docker0", "br-ex", "virbr1"]))
+    with mock.patch.dict(os.environ, {f"OMPI_MCA_btl_tcp_if_{kind}": names for kind, names in chosen.items()}):
+        keep_mpi_off_bridges()
+        assert os.environ.get("OMPI_MCA_btl_tcp_if_exclude") == avoided  # noqa: SIM112
+
+
+def test_the_network_interface_reaches_ranks_that_srun_starts(capsys, monkeypatch):
+    wanted = {"OMPI_MCA_btl_tcp_if_include=eth1", "NCCL_SOCKET_IFNAME=eth1"}
+    assert main(["launch", "--dry_run", "--slurm", "-np", "2", "--network_interface", "eth1"]) == 0
+    assert wanted <= set(capsys.readouterr().out.split())
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    words = dry_run(capsys, "-np", "2", "--network_interface", "eth1")
+    assert wanted <= set(words[: words.index("srun")])
 
 
 def test_a_dry_run_shows_a_variable_that_was_given_with_its_value(capsys, monkeypatch):

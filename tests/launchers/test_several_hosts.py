@@ -45,6 +45,7 @@ def test_launch_stops_and_resumes_on_two_hosts(network, bench, runs, straight_ru
     ids=["mpirun", "horovodrun"],
 )
 def test_plain_launchers_train_on_two_hosts(network, bench, runs, straight_run, launcher):
+    network.add_docker_bridges()
     assert bench.start(*launcher, *HVDTRAIN, *bench.flags, machine=network.a).finish() == 0
     assert outcome(runs[0]) == outcome(straight_run)
 

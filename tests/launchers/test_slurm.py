@@ -8,15 +8,17 @@ import pytest
 from hvdtrain.cli import main
 from hvdtrain.launchers.slurm import allocated_ranks, limit_seconds
 from tests.launchers.bench import AWKWARD_NAME, HVDTRAIN, STEPS, newest_step, outcome, summary
-from tests.launchers.machines import Slurm, require, wait_until
+from tests.launchers.machines import Network, Slurm, require, wait_until
 
 
 @pytest.fixture(scope="module")
 def slurm():
-    require("slurmctld", "slurmd", "sbatch", "munged", "mungekey")
+    require("slurmctld", "slurmd", "sbatch", "munged", "mungekey", "sshd", "ssh-keygen", "ss")
     with tempfile.TemporaryDirectory() as folder:
-        yield (cluster := Slurm(Path(folder)))
-        cluster.machine.kill()
+        network = Network(Path(folder))
+        network.add_docker_bridges()
+        yield Slurm(network, Path(folder))
+        network.close()
         print(*(log.read_text() for log in Path(folder).glob("*.log")))  # pytest shows it if the last test failed
 
 
@@ -38,7 +40,8 @@ def settled_state(slurm, number):
 @pytest.mark.ranks
 def test_a_job_near_its_time_limit_saves_is_requeued_and_ends_with_the_same_weights(slurm, bench, straight_run):
     comment = f"comment={AWKWARD_NAME}"
-    number, log = submit(slurm, bench, "--time", "60", "--sbatch", comment, train=["--clear_log"])
+    number, log = submit(slurm, bench, "--nodes", "2", "--time", "60", "--sbatch", comment, train=["--clear_log"])
+    assert slurm.job(number)["NodeList"] == "node-a,node-b"
     assert slurm.machine.run("squeue", "--noheader", "--format=%k").strip() == AWKWARD_NAME
     slurm.machine.run("scontrol", "update", f"JobId={number}", "TimeLimit=5")  # Slurm itself now sends the signal
     assert settled_state(slurm, number) == "PENDING"
