@@ -59,9 +59,8 @@ class Bench:
         return found
 
     def ranks(self):
-        return [
-            process for process in self.processes() if {"OMPI_COMM_WORLD_RANK", "HOROVOD_RANK"} & {*process.environ()}
-        ]
+        marks = {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "HOROVOD_RANK"}
+        return [process for process in self.processes() if marks & {*process.environ()}]
 
     def close(self):
         for process in self.processes():

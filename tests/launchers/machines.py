@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import time
+import uuid
 from contextlib import suppress
 from pathlib import Path
 
@@ -51,6 +52,8 @@ class Machine:
         self.pid = self._init.pid
         self.shell('hostname "$1"; ip link set lo up; mount -t tmpfs none /run; mount -t tmpfs none /dev/shm', name)
         self.replace_file("/etc/hosts", "127.0.0.1 localhost\n" + "".join(f"{a} {n}\n" for n, a in ADDRESSES.items()))
+        # UCX takes two hosts with one boot id for the same, and looks for its peer in shared memory.
+        self.replace_file("/proc/sys/kernel/random/boot_id", f"{uuid.uuid4()}\n")
 
     def command(self, words, cwd="/"):
         # The folder is entered inside, so that it is this machine's own.
@@ -78,12 +81,12 @@ class Machine:
         return own
 
     def programs(self):
-        """The names of its processes."""
+        """The names of its processes, without a version as in `python3.11`."""
         own, names = Path(f"/proc/{self.pid}/ns/pid").readlink(), []
         for process in psutil.process_iter():
             with suppress(OSError, psutil.Error):
                 if Path(f"/proc/{process.pid}/ns/pid").readlink() == own and process.status() != psutil.STATUS_ZOMBIE:
-                    names.append(process.name())
+                    names.append(process.name().rstrip("0123456789."))
         return names
 
     def kill(self):
@@ -141,8 +144,8 @@ class Network:
         for machine in (self.a, self.b):
             for number, name in [(17, "docker0"), (18, "br-3f9a1c07be42")]:
                 machine.shell(
-                    'ip link add "$2" type veth peer name "veth$1"; ip address add "172.$1.0.1/16" dev "$2"\n'
-                    'ip link set "veth$1" up; ip link set "$2" up',
+                    'ip link add "$2" up type bridge; ip address add "172.$1.0.1/16" dev "$2"\n'
+                    'ip link add "veth$1" up master "$2" type veth peer name "guest$1"; ip link set "guest$1" up',
                     str(number),
                     name,
                 )
@@ -159,7 +162,7 @@ class Slurm:
             SlurmUser=root
             StateSaveLocation=/run/state
             SlurmdSpoolDir=/run/spool
-            TmpFS=/run
+            TmpFS=/run  # for PMIx, as the nodes share /tmp
             SlurmctldLogFile={folder}/slurmctld.log
             SlurmdLogFile={folder}/slurmd-%h.log
             ProctrackType=proctrack/linuxproc

@@ -33,7 +33,8 @@ def submit(slurm, bench, *flags, train=()):
 
 
 def settled_state(slurm, number):
-    wait_until(lambda: slurm.job(number)["JobState"] not in ("RUNNING", "COMPLETING"), "the job to leave its node")
+    busy = ("CONFIGURING", "RUNNING", "SIGNALING", "COMPLETING", "REQUEUED")
+    wait_until(lambda: slurm.job(number)["JobState"] not in busy, "the job to leave its nodes")
     return slurm.job(number)["JobState"]
 
 
