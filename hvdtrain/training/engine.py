@@ -16,6 +16,7 @@ from hvdtrain.models.spec import ModelSpec
 from hvdtrain.runs.job import Job
 from hvdtrain.strategy.pieces import Piece, pieces_of_rank
 from hvdtrain.strategy.plan import PlannedPhase
+from hvdtrain.training.cpu_convolutions import install_cpu_convolutions
 from hvdtrain.training.evaluation import Evaluator
 from hvdtrain.training.loss_scale import LossScale
 from hvdtrain.training.network import Network
@@ -39,13 +40,14 @@ class Engine:
         self.precision = table.precision or cluster.device.default_precision
         self.xla = (cluster.device.is_gpu if table.xla is None else table.xla) and not table.sync_batch_norm
         self.scaling = LossScale.of(table, self.precision)
+        if not (cluster.device.is_gpu or self.xla):
+            install_cpu_convolutions(model)
         self.network = Network(
             model,
             spec,
             bucket_bytes=bucket_mb * 2**20 if cluster.size > 1 else math.inf,
             separate_head=any(phase.freeze_backbone for phase in table.phases),
             synchronise=cluster.allreduce if table.sync_batch_norm and cluster.size > 1 else None,
-            plain_cpu=not (cluster.device.is_gpu or self.xla),
         )
         self.state = State(self.network, table, self.scaling, tensors)
         self.step = Step(self.network, self.state, table, self.scaling, cluster, self.xla)

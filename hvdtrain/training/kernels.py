@@ -7,55 +7,45 @@ import keras
 import tensorflow as tf
 
 from hvdtrain.models.tensors import walk
-from hvdtrain.training.cpu_batch_norm import MIN_CHANNELS, cpu_batch_norm
-from hvdtrain.training.cpu_convolutions import install_cpu_convolutions
 
 Allreduce = Callable[[tf.Tensor, str], tf.Tensor]
 
 
-def install_kernels(model: keras.Model, synchronise: Allreduce | None, fuse_inference: bool, plain_cpu: bool) -> None:
+def install_kernels(model: keras.Model, synchronise: Allreduce | None, fuse_inference: bool) -> None:
     """`fuse_inference` is for models known to use ReLU: on a CPU, TensorFlow would fold a tanh or a sigmoid into
-    the fused operation too, and then find that it has no kernel for it. `plain_cpu` is a CPU without XLA."""
-    if plain_cpu:
-        install_cpu_convolutions(model)
+    the fused operation too, and then find that it has no kernel for it."""
     for number, (_, layer) in enumerate(walk(model)):
         if type(layer) is keras.layers.BatchNormalization and layer.axis in (-1, layer.input_spec.ndim - 1):
             if synchronise:
                 total = functools.partial(_differentiable_sum, synchronise, f"batch_norm_{number}")
                 layer.call = functools.partial(_synchronised_batch_norm, layer, total)
             elif layer.input_spec.ndim == 4 and not getattr(layer, "renorm", False):
-                is_wide = plain_cpu and layer.compute_dtype == "float32" and layer.moving_mean.shape[0] >= MIN_CHANNELS
-                in_training = cpu_batch_norm if is_wide else _stock_kernel
-                layer.call = functools.partial(_fused_batch_norm, layer, in_training, fuse_inference)
+                layer.call = functools.partial(_fused_batch_norm, layer, fuse_inference)
 
 
 def _fused_batch_norm(
     layer: keras.layers.BatchNormalization,
-    in_training: Callable[[tf.Tensor, tf.Tensor, tf.Tensor, float], list[tf.Tensor]],
     fuse_inference: bool,
     inputs: tf.Tensor,
     training: bool | None = None,
     mask: None = None,
 ) -> tf.Tensor:
     """One cuDNN or oneDNN kernel, where Keras would cast to float32 and take the moments apart."""
-    scale = layer.gamma.value if layer.scale else tf.ones(layer.moving_mean.shape)
-    offset = layer.beta.value if layer.center else tf.zeros(layer.moving_mean.shape)
-    if training and layer.trainable:
-        outputs, mean, variance = in_training(inputs, scale, offset, layer.epsilon)
-        _move_statistics(layer, mean, variance)
-        return outputs
-    if not fuse_inference:
+    learns = bool(training and layer.trainable)
+    if not (learns or fuse_inference):
         return keras.layers.BatchNormalization.call(layer, inputs, training=False)
-    moving = {"mean": layer.moving_mean.value, "variance": layer.moving_variance.value}
-    return tf.raw_ops.FusedBatchNormV3(
-        x=inputs, scale=scale, offset=offset, epsilon=layer.epsilon, is_training=False, **moving
-    )[0]
-
-
-def _stock_kernel(images: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, epsilon: float) -> list[tf.Tensor]:
-    return tf.raw_ops.FusedBatchNormV3(
-        x=images, scale=scale, offset=offset, mean=[], variance=[], epsilon=epsilon, is_training=True
-    )[:3]
+    outputs, mean, variance, *_ = tf.raw_ops.FusedBatchNormV3(
+        x=inputs,
+        scale=layer.gamma.value if layer.scale else tf.ones(layer.moving_mean.shape),
+        offset=layer.beta.value if layer.center else tf.zeros(layer.moving_mean.shape),
+        mean=[] if learns else layer.moving_mean.value,
+        variance=[] if learns else layer.moving_variance.value,
+        epsilon=layer.epsilon,
+        is_training=learns,
+    )
+    if learns:
+        _move_statistics(layer, mean, variance)
+    return outputs
 
 
 def _synchronised_batch_norm(

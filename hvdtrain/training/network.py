@@ -65,10 +65,9 @@ class Network:
         bucket_bytes: float = math.inf,
         separate_head: bool = False,
         synchronise: Allreduce | None = None,
-        plain_cpu: bool = False,
     ) -> None:
         self.spec = spec
-        install_kernels(model, synchronise, fuse_inference=spec.name in RESNETS, plain_cpu=plain_cpu)
+        install_kernels(model, synchronise, fuse_inference=spec.name in RESNETS)
         head = (model.get_layer("embedding") if spec.embedding else head_of(model)[1]) if separate_head else None
         variables = named_variables(model)
         seeds = [variable for variable in model.variables if variable.name == "seed_generator_state"]
