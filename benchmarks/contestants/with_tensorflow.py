@@ -26,7 +26,7 @@ FEATURES = {
 
 def parse(record):
     example = tf.io.parse_single_example(record, FEATURES)
-    image = tf.io.decode_jpeg(example["image/encoded"], channels=3, fancy_upscaling=False)
+    image = tf.io.decode_jpeg(example["image/encoded"], channels=3)
     begin, extent, _ = tf.image.sample_distorted_bounding_box(
         tf.shape(image),
         tf.zeros([1, 0, 4]),
