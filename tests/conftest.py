@@ -43,7 +43,8 @@ def photos(shared, tmp_path_factory):
     """250 full-size ImageNet photos in val/<wnid>/."""
     root = tmp_path_factory.mktemp("photos")
     with tarfile.open(shared / "data/imagenet-photos.tar.gz") as archive:
-        archive.extractall(root, filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12's Python lacks it
+        archive.extractall(root)
     return root / "imagenet-photos"
 
 
