@@ -34,6 +34,7 @@ def test_microsofts_resnet50_predicts_what_it_does_in_pytorch(cli, shared, photo
 
 
 @pytest.mark.ranks
+@pytest.mark.long
 def test_a_subset_is_scored_with_its_indices_among_the_thousand(photos, timm_file, tmp_path):
     prepare(photos, tmp_path / "data", [256])
     words = ["eval", "--pretrained", timm_file, "--data_dir", tmp_path / "data", "--json"]

@@ -119,6 +119,7 @@ def test_synchronised_batch_norm_equals_one_large_batch(tiny_data, tmp_path):
     assert_same_weights(tmp_path / "one", tmp_path / "two")
 
 
+@pytest.mark.long
 def test_a_table_shaped_like_the_default_on_real_photos(photos, tmp_path):
     for split in ("train", "val"):
         shutil.copytree(photos / "val", tmp_path / "source" / split)
