@@ -11,7 +11,7 @@ from pathlib import Path
 from hvdtrain.errors import InputError
 from hvdtrain.install.mpi import Mpi, find_mpi, open_mpi_interfaces
 from hvdtrain.launchers.hosts import Host, all_local, rank_count
-from hvdtrain.launchers.remote import Ssh, forwarded_names, python_module
+from hvdtrain.launchers.remote import Ssh, forwarded_names, python_module, with_variables
 
 # Every host has these, with the same address, and no other host can be reached through them.
 _HOST_ONLY_INTERFACES = "lo,docker0"
@@ -54,10 +54,6 @@ class Transport:
     def passed_by_name(self) -> list[str]:
         """Their values stay out of the command line, which every user of the machine can read."""
         return [name for name in dict.fromkeys([*forwarded_names(), *self.exports]) if not name.startswith("NCCL_")]
-
-
-def with_variables(variables: dict[str, str], command: Sequence[str]) -> list[str]:
-    return ["env", *(f"{name}={value}" for name, value in variables.items()), *command]
 
 
 def _open_mpi(mpi: Mpi, transport: Transport, hosts: Sequence[Host]) -> list[str]:
@@ -118,7 +114,7 @@ def _mpich(mpi: Mpi, transport: Transport, hosts: Sequence[Host]) -> list[str]:
     words = [str(mpi.mpirun), "-np", str(rank_count(hosts)), "-bind-to", "none"]
     variables = transport.nccl_settings(_are_apart(hosts))
     if not all_local(hosts):
-        words = ["env", f"HYDRA_LAUNCHER_EXTRA_ARGS={' '.join(transport.ssh.options())}", *words]
+        words = with_variables({"HYDRA_LAUNCHER_EXTRA_ARGS": " ".join(transport.ssh.options())}, words)
         words += ["-launcher", "ssh", "-hosts", ",".join(map(str, hosts)), "-wdir", str(Path.cwd())]
         words += ["-genvlist", ",".join(transport.passed_by_name())]
         if transport.interface:

@@ -29,6 +29,10 @@ def python_module(module: str, *words: str) -> list[str]:
     return [sys.executable, "-m", module, *words]
 
 
+def with_variables(variables: dict[str, str], command: Sequence[str]) -> list[str]:
+    return ["env", *(f"{name}={value}" for name, value in variables.items()), *command]
+
+
 @dataclass(frozen=True)
 class Ssh:
     port: int | None = None
@@ -42,9 +46,9 @@ class Ssh:
         """Runs `words` on `host`, which may be this one."""
         if is_local(host):
             return list(words)
-        variables = [f"{name}={os.environ[name]}" for name in forwarded_names()]
+        variables = {name: os.environ[name] for name in forwarded_names()}
         # Through sh, because env would take a program whose path holds `=` for a variable.
-        program = ["env", *variables, "sh", "-c", 'exec "$@"', "sh", *words]
+        program = with_variables(variables, ["sh", "-c", 'exec "$@"', "sh", *words])
         return ["ssh", "-T", *self.options(), host, f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(program)}"]
 
     def real_name(self, host: str) -> str:

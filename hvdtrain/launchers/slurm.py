@@ -11,7 +11,8 @@ from pathlib import Path
 
 from hvdtrain.errors import InputError
 from hvdtrain.install.mpi import find_mpi
-from hvdtrain.launchers.commands import Transport, with_variables
+from hvdtrain.launchers.commands import Transport
+from hvdtrain.launchers.remote import with_variables
 from hvdtrain.locations import launch_dir
 from hvdtrain.runs.folder import RunFolder
 
