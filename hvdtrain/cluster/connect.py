@@ -5,7 +5,6 @@ import socket
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from hvdtrain.cluster.bridges import keep_mpi_off_bridges
 from hvdtrain.cluster.devices import Device, claim_device, import_tensorflow
 from hvdtrain.cluster.environment import Placement, placement
 from hvdtrain.cluster.messages import Alone, Messages, OverGloo, OverMpi
@@ -60,7 +59,6 @@ def connect(device: str | DeviceOptions = "auto") -> Cluster:
         raise _wrong_size(place, 1)
 
     _configure_horovod()
-    keep_mpi_off_bridges()
     hvd = _import_horovod(place)
     messages: Messages = OverGloo() if place.launcher == "gloo" else OverMpi()
     hvd.init()

@@ -3,6 +3,8 @@
 import time
 from typing import Any, Protocol
 
+from hvdtrain.cluster.bridges import keep_mpi_off_bridges
+
 
 class Messages(Protocol):
     def allgather(self, value: Any) -> list[Any]: ...
@@ -20,6 +22,7 @@ class Alone:
 
 class OverMpi:
     def __init__(self) -> None:
+        keep_mpi_off_bridges()
         from mpi4py import MPI
         from mpi4py.util import pkl5
 
