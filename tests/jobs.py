@@ -74,10 +74,10 @@ def launcher_words(launcher, ranks):
 class Job:
     """`faults` is described in tests/faults.py."""
 
-    def __init__(self, words, ranks=1, launcher="mpirun", faults=None, env=None, cwd=ROOT):
+    def __init__(self, words, ranks=1, launcher="mpirun", faults=None, env=None, cwd=ROOT, module="hvdtrain"):
         self._mark = uuid.uuid4().hex
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        command = [sys.executable, "-m", "tests.faults" if faults else "hvdtrain", *map(str, words)]
+        command = [sys.executable, "-m", "tests.faults" if faults else module, *map(str, words)]
         environment = os.environ | {
             _MARK: self._mark,
             "FAULTS": json.dumps(faults),
