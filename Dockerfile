@@ -65,7 +65,9 @@ COPY --from=build /opt/venv /opt/venv
 COPY launch/entrypoint.sh /usr/local/bin/hvdtrain-entrypoint
 COPY launch/ssh_config /etc/ssh/ssh_config.d/hvdtrain.conf
 # Open MPI's single-copy transfers need ptrace, which containers lack.
-ENV PATH=/opt/venv/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin \
+# GKE mounts the driver in /usr/local/nvidia, and sets no path to it.
+ENV PATH=/opt/venv/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64 \
     LANG=C.UTF-8 \
     PYTHONUNBUFFERED=1 \
     OMPI_MCA_btl_vader_single_copy_mechanism=none \

@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from importlib.metadata import distributions
 from pathlib import Path
 
+from hvdtrain.cluster import xla_flags
+from hvdtrain.cluster.cuda_libraries import ptxas_version
 from hvdtrain.install.gpus import gpu_models
 from hvdtrain.locations import cache_dir, user_path
 from hvdtrain.runs.options import DeviceOptions
@@ -40,9 +42,9 @@ def use_compile_cache(options: DeviceOptions) -> Path | None:
         warn(f"{root}: {problem}. Every start will compile again; choose another --compile_cache.")
         return None
     for variable, (flag, name) in _FLAGS.items():
-        if flag not in (own := os.environ.get(variable, "")):
-            escaped = re.sub(r'["\\]', r"\\\g<0>", str(folder / name))
-            os.environ[variable] = f'{own} {flag}="{escaped}"'.strip()
+        xla_flags.set_default(flag, str(folder / name), variable)
+    if gpus:  # TensorFlow's own kernels come as PTX for an H100, which the driver compiles in every fresh container
+        os.environ.setdefault("CUDA_CACHE_PATH", str(folder / "driver"))
     return folder
 
 
@@ -67,5 +69,6 @@ def _fingerprint(options: DeviceOptions, gpus: str) -> str:
     )
     settings = sorted(item for item in os.environ.items() if item[0] in _FLAGS or item[0].startswith("TF_CUDNN"))
     features = re.search(r"^flags\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    machine = gpus or (features and features[1], len(os.sched_getaffinity(0)), options.num_intraop_threads)
+    cpu = (features and features[1], len(os.sched_getaffinity(0)), options.num_intraop_threads)
+    machine = (gpus, ptxas_version()) if gpus else cpu
     return hashlib.sha256(repr((libraries, settings, machine, options.deterministic)).encode()).hexdigest()[:16]

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from hvdtrain.cluster.compile_cache import use_compile_cache
+from hvdtrain.cluster.cuda_libraries import use_pips_compilers
 from hvdtrain.cluster.devices import Device, claim_device, import_tensorflow, refuse_shared_gpus
 from hvdtrain.cluster.environment import Placement, placement
 from hvdtrain.cluster.messages import Alone, Messages, OverGloo, OverMpi
@@ -45,6 +46,15 @@ class Cluster:
     def sharing_ranks(self) -> int:
         """How many ranks divide a batch, and so which graph this one builds."""
         return self.as_ranks or self.size
+
+    @property
+    def has_nccl(self) -> bool:
+        """Whether Horovod is installed, and was built with NCCL."""
+        try:
+            import horovod.tensorflow as hvd
+        except ImportError:
+            return False
+        return bool(hvd.nccl_built())
 
     def allgather(self, value: T) -> list[T]:
         self.pulse.arrive()
@@ -85,10 +95,13 @@ class Cluster:
 
 def connect(device: str | DeviceOptions = "auto") -> Cluster:
     options = DeviceOptions(device) if isinstance(device, str) else device
-    place, compile_cache = placement(), use_compile_cache(options)
+    place = placement()
+    if options.device != "cpu" and own_gpus():
+        use_pips_compilers()
+    compile_cache = use_compile_cache(options)
     if place is None or place.size == 1:
         if options.as_ranks:
-            _import_horovod("--as_ranks runs real collectives", "").init()
+            _start_horovod(_import_horovod("--as_ranks runs real collectives", ""), options, hosts=1)
         claimed = replace(claim_device(options), compile_cache=compile_cache)
         return Cluster(claimed, as_ranks=options.as_ranks, has_horovod=bool(options.as_ranks))
     if options.as_ranks:
@@ -101,7 +114,7 @@ def connect(device: str | DeviceOptions = "auto") -> Cluster:
     nccl_log = None if options.device == "cpu" else listen_to_nccl()
     hvd = _import_horovod(f"{place.size} ranks were started", " Each would train alone.")
     messages: Messages = OverGloo() if place.launcher == "gloo" else OverMpi()
-    hvd.init()
+    _start_horovod(hvd, options, _count_hosts(place, messages))
     if hvd.size() != place.size:
         raise _wrong_size(place, hvd.size())
     claimed = replace(_claim_own_device(options, hvd, messages), compile_cache=compile_cache)
@@ -137,9 +150,6 @@ def _configure_horovod() -> None:
     # The trainer's fixed buckets take its place. Autotuning would turn it on again.
     os.environ["HOROVOD_FUSION_THRESHOLD"] = "0"
     os.environ.pop("HOROVOD_AUTOTUNE", None)
-    os.environ.setdefault("HOROVOD_CYCLE_TIME", "2")
-    # The GPU's stream waits for an allreduce, and the host goes on to queue the update and the next step.
-    os.environ.setdefault("HOROVOD_ENABLE_ASYNC_COMPLETION", "1")
     # The watchdog knows a slow save from a hang, and can name the rank; these two cannot.
     os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")
     os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"] = "86400"
@@ -157,6 +167,23 @@ def _import_horovod(reason: str, danger: str) -> Any:
             "Run `hvdtrain setup` there."
         ) from error
     return hvd
+
+
+def _count_hosts(place: Placement, messages: Messages) -> int:
+    """Counts the job's hosts before Horovod has started, when only MPI can carry a message."""
+    if place.launcher == "gloo":
+        return -(-place.size // int(os.environ["HOROVOD_LOCAL_SIZE"]))  # at least
+    return len(set(messages.allgather(socket.gethostname())))
+
+
+def _start_horovod(hvd: Any, options: DeviceOptions, hosts: int) -> None:
+    # With asynchronous completion the GPU's stream waits for an allreduce, so the host can go on to queue the update
+    # and the next step. But the rest of the backward pass would wait too, and nothing would overlap.
+    overlaps = hosts > 1 if options.overlap is None else options.overlap
+    os.environ.setdefault("HOROVOD_ENABLE_ASYNC_COMPLETION", "0" if overlaps else "1")
+    # Each step waits for Horovod's next cycle, in milliseconds. On a CPU, shorter ones take time from the model.
+    os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.5" if options.device != "cpu" and own_gpus() else "2")
+    hvd.init()
 
 
 def _has_process_manager() -> bool:

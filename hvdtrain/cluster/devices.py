@@ -8,7 +8,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 
@@ -19,6 +19,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.install.gpus import nvidia_gpu_count
 from hvdtrain.runs.options import DeviceOptions
 
+_AMPERE = (8, 0)
 _ONE_RANK_A_GPU = (
     "Start one rank a GPU: the table's global batch is kept on any number of ranks. For a test, give --share_gpu."
 )
@@ -30,6 +31,8 @@ class Device:
     cores: int
     is_deterministic: bool = False
     compile_cache: Path | None = None
+    model: str = "CPU"
+    is_before_ampere: bool = False  # such a GPU has neither bf16 nor fused attention
 
     @property
     def name(self) -> str:
@@ -83,6 +86,10 @@ def claim_device(options: DeviceOptions, local_rank: int = 0, local_size: int = 
         )
     if options.deterministic:
         tf.config.experimental.enable_op_determinism()
+    if own:
+        details = tf.config.experimental.get_device_details(own[0])
+        is_old = details.get("compute_capability", _AMPERE) < _AMPERE
+        return replace(device, model=details.get("device_name", "GPU"), is_before_ampere=is_old)
     return device
 
 

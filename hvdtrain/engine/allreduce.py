@@ -23,6 +23,7 @@ class Allreduce:
 
     def __init__(self, cluster: Cluster, table: Table, buckets: int) -> None:
         self._cluster, self._table, self._buckets = cluster, table, buckets
+        self._slices = table.ranks or 1
         with tf.device(_HOST):
             self._arrivals = tf.Variable(0, dtype=tf.int64, trainable=False)
             self._own, self._counted = (tf.Variable(tf.zeros(len(Votes._fields)), trainable=False) for _ in range(2))
@@ -40,7 +41,14 @@ class Allreduce:
             return Votes(*(self._counted.numpy() > 0).tolist())
 
     def __call__(self, sums: Sums) -> Sums:
-        """For a graph, in which each bucket leaves as soon as it is ready."""
+        return self.of_compressed(Sums(list(map(self.compress, sums.gradients)), sums.tally))
+
+    def compress(self, gradient: tf.Tensor) -> tf.Tensor:
+        """Returns a gradient as it travels. In fp16 it is divided first, since the mean fits where the sum may not."""
+        return gradient if self._table.compression == "none" else tf.cast(gradient / self._slices, tf.float16)
+
+    def of_compressed(self, sums: Sums) -> Sums:
+        """Returns the sums over all ranks. Call it inside a graph, where each bucket leaves as soon as it is ready."""
         with tf.device(_HOST):
             self._counted.assign(self._cluster.allreduce(self._own.read_value(), "votes"))
             # This lets the watchdog see who is stuck inside the model. From a GPU, it would be a wait.
@@ -51,10 +59,8 @@ class Allreduce:
         return Sums(gradients, self._cluster.allreduce(sums.tally, "tally"))
 
     def _sum_bucket(self, gradient: tf.Tensor, name: str) -> tf.Tensor:
-        if self._table.compression == "none":
-            return self._cluster.allreduce(gradient, name)
-        slices = self._table.ranks or 1  # the mean fits in fp16 where the sum may not
-        return tf.cast(self._cluster.allreduce(tf.cast(gradient / slices, tf.float16), name), tf.float32) * slices
+        total = self._cluster.allreduce(gradient, name)
+        return total if self._table.compression == "none" else tf.cast(total, tf.float32) * self._slices
 
     def _count_arrivals(self) -> int:
         with tf.device(_HOST):

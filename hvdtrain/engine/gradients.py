@@ -11,7 +11,8 @@ from hvdtrain.engine.network import Network, Part
 from hvdtrain.engine.objective import Objective, class_logits, label_ranks, mixed
 from hvdtrain.engine.recipe.dropping import Dropping
 from hvdtrain.engine.recipe.teaching import Teaching
-from hvdtrain.engine.state import State
+from hvdtrain.engine.stages import Stages, compiled_in_stages
+from hvdtrain.engine.state import State, Weights
 from hvdtrain.input.augmentation.mixing import Mix
 
 SCORES = ("loss", "top1", "top5")
@@ -49,11 +50,13 @@ class Sums(NamedTuple):
 
 class Gradients:
     """Without XLA, one graph serves every image size. XLA compiles the whole pass as one program, which is the
-    fastest and the smallest. It cannot hold a collective, so for an `overlap` with the allreduce it compiles each part
-    by itself."""
+    fastest and the smallest. That cannot hold a collective, so for an `overlap` with the allreduce it is compiled in
+    stages, each of which ends in one bucket's gradient."""
 
     def __init__(self, network: Network, state: State, recipe: Recipe, xla: bool, frozen: bool, overlap: bool) -> None:
-        self._network, self._state, self._recipe = network, state, recipe
+        self._network = network
+        self._state = state
+        self._recipe = recipe
         self._first_trained = len(network.parts) - 1 if frozen else 0
         self.any_sums = Sums.spec(network.parts, self._first_trained)
         self.any_input = MicroBatchInput(
@@ -65,48 +68,71 @@ class Gradients:
             tf.TensorSpec([2]),
         )
         name = "head" if frozen else "model"
-        in_segments = xla and overlap and len(network.parts) > 1
-        segment: Callable[..., Any] = compiled if in_segments else lambda function, name: function
-        self._segments = [
-            segment(self._segment(index, part), f"{name}_part_{index}") for index, part in enumerate(network.parts)
-        ]
-        self._score = segment(self._scores, f"{name}_scores")
-        self._teach = segment(recipe.teaching.logits, f"{name}_teacher") if recipe.teaching else None
-        if xla and not in_segments:
+        self._in_stages = xla and overlap and len(self.any_sums.gradients) > 1
+        if self._in_stages:
+            self._stages = compiled_in_stages(self._last_bucket_first, name)
+            self._teach = compiled(self._teachers_logits, "teacher")
+            self._function = tf.function(lambda it: self.for_overlap(it, lambda _, own: own), autograph=False)
+        elif xla:
             self._function = compiled(self._local_sums, name)
         else:
-            self._function = tf.function(self._local_sums, None if xla else [self.any_input], autograph=False)
+            self._function = tf.function(self._local_sums, [self.any_input], autograph=False)
 
     def __call__(self, micro_batch: MicroBatchInput) -> Sums:
         return self._function(micro_batch)
 
+    def for_overlap(self, micro_batch: MicroBatchInput, finish: Callable[[int, tf.Tensor], tf.Tensor]) -> Sums:
+        """Returns the sums, with `finish(bucket, gradient)` in place of each gradient. Call it inside a graph.
+
+        A GPU runs its work in the order queued. So each stage is made to wait for `finish` on the stage before, or that
+        bucket's allreduce could end up behind the rest of the backward pass."""
+        if not self._in_stages:
+            sums = self(micro_batch)
+            return Sums([finish(*numbered) for numbered in enumerate(sums.gradients)], sums.tally)
+        taught = self._teach(micro_batch) if self._recipe.teaching else []
+        stages = self._stages(micro_batch, *self._read_state(), taught)
+        gradients: list[tf.Tensor] = []
+        tallies = []
+        for bucket in reversed(range(len(self.any_sums.gradients))):
+            with tf.control_dependencies(gradients[:1]):
+                gradient, *tally = next(stages)
+            gradients.insert(0, finish(bucket, gradient))
+            tallies += tally
+        return Sums(gradients, *tallies)
+
     def _local_sums(self, micro_batch: MicroBatchInput) -> Sums:
-        weights, statistics = ([flat.read_value() for flat in flats] for flats in self._state.model)
-        trained, x, movements, penalty = weights[self._first_trained :], micro_batch.inputs, [], 0.0
-        seed, mix, drops = micro_batch.seed, micro_batch.mix, micro_batch.drops
-        taught = [self._teach(x, mix)] if self._teach else []
+        return self._differentiate(micro_batch, *self._read_state(), self._teachers_logits(micro_batch))
+
+    def _last_bucket_first(self, *arguments: Any) -> Stages:
+        sums = self._differentiate(*arguments)
+        last, *others = reversed(sums.gradients)
+        return [[last, sums.tally], *([gradient] for gradient in others)]
+
+    def _read_state(self) -> tuple[Weights, tf.Tensor]:
+        return tf.nest.map_structure(tf.convert_to_tensor, (self._state.model, self._state.loss_scale))
+
+    def _teachers_logits(self, micro_batch: MicroBatchInput) -> list[tf.Tensor]:
+        teaching = self._recipe.teaching
+        return [teaching.logits(micro_batch.inputs, micro_batch.mix)] if teaching else []
+
+    def _differentiate(
+        self, micro_batch: MicroBatchInput, model: Weights, loss_scale: tf.Tensor, taught: list[tf.Tensor]
+    ) -> Sums:
+        x = self._network.normalise(micro_batch.inputs)
+        if self._recipe.mixes:
+            x = mixed(x, micro_batch.mix)
+        trained = model.trainable[self._first_trained :]
+        movements = []
+        penalty = 0.0
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(trained)
-            for segment, own_weights, own_statistics in zip(self._segments, weights, statistics, strict=True):
-                x, movement, added = segment(x, own_weights, own_statistics, seed, mix, drops)
-                movements.append(movement)
+            for index, (part, weights, statistics) in enumerate(zip(self._network.parts, *model, strict=True)):
+                with self._recipe.dropping.at(micro_batch.seed, micro_batch.drops):
+                    x, moved, added = part(x, weights, statistics, micro_batch.seed, index >= self._first_trained)
+                movements.append(moved - statistics)
                 penalty += added
-            scale = self._state.loss_scale.read_value()
-            scaled_loss, tally = self._score(x, micro_batch, penalty, movements, scale, *taught)
+            scaled_loss, tally = self._scores(x, micro_batch, penalty, movements, loss_scale, *taught)
         return Sums(tape.gradient(scaled_loss, trained, unconnected_gradients="zero"), tally)
-
-    def _segment(self, index: int, part: Part) -> Callable[..., tuple[tf.Tensor, tf.Tensor, tf.Tensor]]:
-        def forward(
-            x: tf.Tensor, weights: tf.Tensor, statistics: tf.Tensor, seed: tf.Tensor, mix: tf.Tensor, drops: tf.Tensor
-        ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-            if index == 0:
-                x = self._network.normalise(x)
-                x = tf.stop_gradient(mixed(x, mix) if self._recipe.mixes else x)
-            with self._recipe.dropping.at(seed, drops):
-                x, moved, penalty = part(x, weights, statistics, seed, training=index >= self._first_trained)
-            return x, tf.stop_gradient(moved - statistics), penalty
-
-        return forward
 
     def _scores(
         self,

@@ -8,16 +8,16 @@ from hvdtrain.engine.update import Reading
 
 
 class Pacer:
-    """A copy from a GPU waits for all the work that was queued before it. So each step's result is asked for at once,
-    by another thread, and looked at only when the next step has been queued."""
+    """Fetches each step's metrics in another thread, and hands them over once the next step has been queued."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "readings")
         self._latest: Future[Reading] | None = None
 
     def follow(self, result: tf.Tensor) -> Reading | None:
-        """Returns the reading of the step before this one."""
-        previous, self._latest = self._latest, self._thread.submit(Reading.of, result)
+        """Starts to fetch `result`, and returns the reading of the step before."""
+        previous = self._latest
+        self._latest = self._thread.submit(lambda: Reading.of(_copy_to_host(result)))
         return previous.result() if previous else None
 
     def catch_up(self) -> Reading:
@@ -27,3 +27,10 @@ class Pacer:
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)
+
+
+@tf.function(input_signature=[tf.TensorSpec([None])], autograph=False)
+def _copy_to_host(result: tf.Tensor) -> tf.Tensor:
+    """Waits only for the work queued before it. `.numpy()` on a GPU's tensor would wait for the next step too."""
+    with tf.device("/CPU:0"):
+        return tf.identity(result)

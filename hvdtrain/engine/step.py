@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from hvdtrain.cluster.connect import Cluster
+from hvdtrain.cluster.xla_flags import without_autotuning
 from hvdtrain.compiling import compiled
 from hvdtrain.engine.allreduce import Allreduce, Votes
 from hvdtrain.engine.gradients import Gradients, MicroBatchInput, Recipe, Sums
@@ -40,7 +41,9 @@ class Step:
         self._cut, self._add = _graph(_cut), _graph(_add)
         self._overlapped = functools.cache(self._overlap_with_allreduce)
         # Elementwise work on a few large vectors is what XLA is good at, on a CPU too.
-        self.update = compiled(functools.partial(update, network, state, table, scaling), "update")
+        self._update = compiled(functools.partial(update, network, state, table, scaling), "update")
+        self._is_gpu = cluster.device.is_gpu
+        self._compiled_updates: set[int] = set()  # by the number of buckets that are trained
         decay = 0.0 if table.optimizer in ("adamw", "lamb") else table.weight_decay  # decoupled decay is in no loss
         self.decay_term = _graph(lambda: decay_term(network, state, decay))
         self._on_device = functools.cache(lambda numbers: tf.identity(tf.constant(numbers, tf.float32)))
@@ -60,6 +63,15 @@ class Step:
             votes = self._allreduce.result_of_vote()
         return self.update(sums, batch.rates), votes
 
+    def update(self, sums: Sums, rates: tf.Tensor) -> tf.Tensor:
+        """Applies the sums. Every rank must compute the very same bits here, or their weights would drift apart."""
+        if not self._is_gpu or len(sums.gradients) in self._compiled_updates:
+            return self._update(sums, rates)
+        with without_autotuning():
+            result = self._update(sums, rates)
+        self._compiled_updates.add(len(sums.gradients))
+        return result
+
     def local_sums(self, phase: Phase, micro_batches: Sequence[MicroBatch], batch: Batch, overlap: bool) -> Sums:
         """Changes no state, and needs no other rank."""
         gradients = self._gradients(phase.freeze_backbone, overlap)
@@ -74,7 +86,11 @@ class Step:
 
     def _overlap_with_allreduce(self, gradients: Gradients, accumulates: bool) -> Callable[..., Sums]:
         def sums(micro_batch: MicroBatchInput, *earlier: Sums) -> Sums:
-            return self._allreduce(functools.reduce(_add, earlier, gradients(micro_batch)))
+            def finish(bucket: int, gradient: tf.Tensor) -> tf.Tensor:
+                return self._allreduce.compress(sum((it.gradients[bucket] for it in earlier), gradient))
+
+            last = gradients.for_overlap(micro_batch, finish)
+            return self._allreduce.of_compressed(last._replace(tally=sum((it.tally for it in earlier), last.tally)))
 
         return _graph(
             sums, None if self._xla else [gradients.any_input, *([gradients.any_sums] if accumulates else [])]

@@ -12,6 +12,7 @@ from hvdtrain.engine.engine import Engine
 from hvdtrain.engine.execution import PhaseExecution
 from hvdtrain.engine.gradients import Sums
 from hvdtrain.errors import InputError
+from hvdtrain.input.augmentation import device_effects
 from hvdtrain.input.delivery import BATCHES_ON_DEVICE
 from hvdtrain.input.training_batches import Batch, step_numbers
 from hvdtrain.strategy.micro_batches import MicroBatch
@@ -92,6 +93,8 @@ def _try_alone(engine: Engine, phase: PlannedPhase) -> None:
     waiting = BATCHES_ON_DEVICE + 2 if engine.cluster.device.is_gpu else 0
     held: list[object] = [_blank_batch(engine, phase, engine.micro_batches(phase)) for _ in range(waiting)]
     held += [_zero_sums(engine)] if engine.cluster.sharing_ranks > 1 else []
+    if engine.resources.device_augments:
+        device_effects.warm_up(phase.settings, sum(it.size for it in engine.micro_batches(phase)))
     batch = _blank_batch(engine, phase, micro_batches)
     try:
         sums = engine.step.local_sums(

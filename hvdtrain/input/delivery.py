@@ -7,7 +7,6 @@ import tensorflow as tf
 
 # A copy to a GPU first waits for the work that is queued there, so it has to start two steps before it is needed.
 BATCHES_ON_DEVICE = 2
-_TENSOR_ALIGNMENT = 64
 
 
 class Feed:
@@ -47,9 +46,6 @@ def deliver(dataset: tf.data.Dataset, threads: int, device: str) -> tf.data.Iter
     return iter(dataset)
 
 
-def aligned_copy(array: np.ndarray) -> np.ndarray:
-    """TensorFlow takes such an array over. Any other it copies, while holding the interpreter lock."""
-    room = np.empty(array.nbytes + _TENSOR_ALIGNMENT, np.uint8)
-    copy = np.ndarray(array.shape, array.dtype, room, -room.ctypes.data % _TENSOR_ALIGNMENT)
-    copy[...] = array
-    return copy
+def gpu_ordinal(device: str) -> int | None:
+    """Returns the driver's number for TensorFlow's `device`, or None for a CPU."""
+    return int(tf.config.get_visible_devices("GPU")[0].name.rpartition(":")[2]) if "GPU" in device else None

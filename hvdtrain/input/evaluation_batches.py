@@ -12,8 +12,9 @@ import tensorflow as tf
 
 from hvdtrain.datasets.shards.splits import Split
 from hvdtrain.errors import InputError
-from hvdtrain.input.delivery import Feed, aligned_copy, as_written, deliver
+from hvdtrain.input.delivery import Feed, as_written, deliver, gpu_ordinal
 from hvdtrain.input.loader import damaged_image
+from hvdtrain.input.pinning import copy_to_pages
 from hvdtrain.input.synthetic import synthetic_samples
 from hvdtrain.input.views import crop_and_resize, output_sizes
 from hvdtrain.strategy.table import Synthetic, View
@@ -80,7 +81,8 @@ class EvaluationSet:
             except tf.errors.OpError as error:
                 raise feed.error or _find_damage(split, batch.indices) or error from None
             if batch.bytes <= self._room:
-                self._kept[batch], self._room = aligned_copy(np.asarray(images)), self._room - batch.bytes
+                self._kept[batch] = copy_to_pages(np.asarray(images), gpu_ordinal(device))
+                self._room -= batch.bytes
             yield images
 
 

@@ -9,7 +9,7 @@ from hvdtrain.datasets.images import UnreadableImage
 from hvdtrain.datasets.shards.records import RecordReader
 from hvdtrain.errors import InputError
 from hvdtrain.input.augmentation.crops import Crop
-from hvdtrain.input.augmentation.effects import apply_effects
+from hvdtrain.input.augmentation.effects import apply_effects, needs_host
 from hvdtrain.input.batch_memory import BatchMemory
 from hvdtrain.input.caches.host import HostCache
 from hvdtrain.input.caches.slots import NO_SLOT
@@ -34,6 +34,7 @@ class Loader:
     readers: list[RecordReader]  # for each phase
     caches: dict[int, HostCache]  # by phase
     memory: BatchMemory
+    device_augments: bool
 
     def load(self, task: Task) -> None:
         self.leave_phases_before(task.phase)
@@ -45,9 +46,9 @@ class Loader:
                 _from_jpeg(jpeg, cache, Crop(*task.crops[row].tolist()), images[row])
             except UnreadableImage:
                 raise damaged_image(reader.locate(task.addresses[row])) from None
-        if task.effects.size:
+        if needs_host(settings, self.device_augments):
             for image, draws in zip(images, task.effects, strict=True):
-                image[:] = apply_effects(settings, image, draws)
+                image[:] = apply_effects(settings, image, draws, self.device_augments)
 
     def leave_phases_before(self, phase: int) -> None:
         """A cache is freed when the host's last process lets go of it."""

@@ -10,7 +10,8 @@ import numpy as np
 
 ORDER_VERSION = 1
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+MIX_ROUNDS = ((0xBF58476D1CE4E5B9, 27), (0x94D049BB133111EB, 31))
 _ALL_BITS = 2**64 - 1
 _FEISTEL_ROUNDS = 8
 
@@ -31,7 +32,7 @@ class Stream(IntEnum):
 def _mix(values: Any) -> Any:
     """SplitMix64's output function, of an integer or an array. It works in place where it can, for speed."""
     values = values ^ (values >> 30)
-    for factor, shift in ((0xBF58476D1CE4E5B9, 27), (0x94D049BB133111EB, 31)):
+    for factor, shift in MIX_ROUNDS:
         values *= factor
         if isinstance(values, int):  # arrays wrap by themselves
             values &= _ALL_BITS
@@ -42,19 +43,19 @@ def _mix(values: Any) -> Any:
 def key(*parts: int) -> np.uint64:
     state = 0  # Python's integers, which for one number are many times quicker than NumPy's
     for part in parts:
-        state = _mix((state + int(part) + int(_GOLDEN)) & _ALL_BITS)
+        state = _mix((state + int(part) + int(GOLDEN)) & _ALL_BITS)
     return np.uint64(state)
 
 
 def uniforms(stream_key: np.uint64, positions: np.ndarray, count: int) -> np.ndarray:
     """`count` numbers strictly between 0 and 1 for each position."""
-    starts = _mix(stream_key + positions.astype(np.uint64) * _GOLDEN)
-    bits = _mix(starts[:, None] + np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN)
+    starts = _mix(stream_key + positions.astype(np.uint64) * GOLDEN)
+    bits = _mix(starts[:, None] + np.arange(1, count + 1, dtype=np.uint64) * GOLDEN)
     return ((bits >> np.uint64(12)) + 0.5) / 2.0**52
 
 
 def random_bytes(stream_key: np.uint64, count: int) -> np.ndarray:
-    words = _mix(stream_key + np.arange(-(-count // 8), dtype=np.uint64) * _GOLDEN)
+    words = _mix(stream_key + np.arange(-(-count // 8), dtype=np.uint64) * GOLDEN)
     return words.astype("<u8", copy=False).view(np.uint8)[:count]
 
 
@@ -65,7 +66,7 @@ def shuffled(seed: int, epoch: int, positions: np.ndarray, total: int) -> np.nda
     """
     half = np.uint64(max(((total - 1).bit_length() + 1) // 2, 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
-    round_keys = _mix(key(seed, Stream.ORDER, epoch) + np.arange(_FEISTEL_ROUNDS, dtype=np.uint64) * _GOLDEN)
+    round_keys = _mix(key(seed, Stream.ORDER, epoch) + np.arange(_FEISTEL_ROUNDS, dtype=np.uint64) * GOLDEN)
     result = positions.astype(np.uint64)
     pending = np.arange(len(result))
     while len(pending):

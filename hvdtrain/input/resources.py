@@ -1,4 +1,4 @@
-"""What a rank's input may use. None of it changes a pixel."""
+"""What a rank's input may use. None of it changes a pixel, except that a device rounds augmentations in its own way."""
 
 from dataclasses import dataclass, field
 
@@ -17,4 +17,5 @@ class Resources:
     host_slots: dict[int, Slots] = field(default_factory=dict)
     host_caches: dict[int, HostCache] = field(default_factory=dict)
     device_caches: dict[int, DeviceCache] = field(default_factory=dict)
+    device_augments: bool = False
     evaluation_bytes: float = 0

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from hvdtrain.input.augmentation import device_effects
 from hvdtrain.input.augmentation.mixing import draw_mix
 from hvdtrain.input.batch_memory import BatchMemory
-from hvdtrain.input.delivery import Feed, deliver
+from hvdtrain.input.delivery import Feed, deliver, gpu_ordinal
 from hvdtrain.input.loader import Loader, Task
 from hvdtrain.input.randomness import Stream, key
 from hvdtrain.input.resources import Resources
@@ -27,6 +28,7 @@ from hvdtrain.strategy.plan import PlannedStep
 _IMAGES_A_TASK = 256  # at most; handing a task over costs the rank about 0.2 ms
 _TASKS_A_WORKER = 2
 _NO_CROPS = np.empty((0, 0), np.int64)
+_NO_ORDERS = (np.empty(0, np.float32), np.empty(0, np.int64))
 _NO_IMAGES = np.empty((0, 0, 0, 0), np.uint8)
 
 
@@ -60,24 +62,28 @@ class TrainingBatches:
             for phase, own in zip(job.table.phases, micro_batches, strict=True)
         ]
         in_processes = resources.in_processes and not job.table.synthetic
-        self._memory = BatchMemory(max(sizes), SharedFile() if in_processes else None)
+        file = SharedFile() if in_processes else None
+        self._memory = BatchMemory(max(sizes), file, gpu_ordinal(resources.device))
         readers = [split.reader for phase in job.plan.phases if (split := job.training_split(phase))]
-        loader = Loader(job.table.phases, readers, resources.host_caches, self._memory)
+        loader = Loader(job.table.phases, readers, resources.host_caches, self._memory, resources.device_augments)
         self._workers = Workers(loader, resources.workers, in_processes)
 
         inputs = tf.float32 if job.table.synthetic else tf.uint8
-        dtypes = [tf.int64, inputs, tf.int64, tf.int64, tf.int64, tf.float32, tf.float32]  # the crops, then a Batch
+        dtypes = [tf.int64, tf.float32, tf.int64]  # what the device does itself: crops, operations and erasures
+        dtypes += [inputs, tf.int64, tf.int64, tf.int64, tf.float32, tf.float32]  # a Batch
         self._feed = Feed(self._on_host(itertools.cycle(steps) if endless else iter(steps)), dtypes)
         self._iterator = deliver(self._feed.dataset(None if endless else len(steps)), 1, resources.device)
 
     def __next__(self) -> Batch:
         phase = self._job.plan.at(next(self._steps)).phase
         try:
-            crops, inputs, *rest = next(self._iterator)
+            crops, operations, erasures, inputs, *rest = next(self._iterator)
         except tf.errors.OpError as error:
             raise self._feed.error or error from None
         if cache := self._resources.device_caches.get(phase.index):
             inputs = cache.crop(crops, phase.settings.image_size)
+        if self._resources.device_augments:
+            inputs = device_effects.apply(phase.settings, inputs, operations, erasures)
         return Batch(inputs, *rest)
 
     def close(self) -> None:
@@ -114,7 +120,10 @@ class TrainingBatches:
             inputs, tasks = self._start_loading(at, samples)
             labels = split.targets(samples.indices)
         numbers = step_numbers(table.seed, at, self._micro_batches[at.phase.index])
-        return [crops, inputs, labels.astype(np.int64), samples.indices, *numbers], tasks
+        orders = _NO_ORDERS
+        if self._resources.device_augments:
+            orders = device_effects.orders(at.phase.settings, samples.effects)
+        return [crops, *orders, inputs, labels.astype(np.int64), samples.indices, *numbers], tasks
 
     def _start_loading(self, at: PlannedStep, samples: Samples) -> tuple[np.ndarray, list[Future[None]]]:
         count = len(samples.indices)

@@ -66,13 +66,32 @@ def build_wheel(target: Target) -> Path:
     say(f"Building Horovod {source.VERSION} for {target}. This takes a few minutes, once. Log: {log}")
     with tempfile.TemporaryDirectory(prefix="hvdtrain-build-") as name:
         scratch = Path(name)
-        environment = _build_environment(target, scratch)
-        pip("install", "--target", str(scratch / "tools"), *_BUILD_TOOLS, environment=environment)
-        tree = source.unpack(_download(scratch, environment), scratch)
-        _compile(tree, {**environment, "HOROVOD_LOCAL_VERSION": target.label}, log)
+        tree = fetch_source(scratch)
+        _compile(tree, {**_build_environment(target, scratch), "HOROVOD_LOCAL_VERSION": target.label}, log)
         (built,) = (tree / "dist").glob("*.whl")
         write_atomically(wheel := log.with_name(built.name), built.read_bytes())
     return wheel
+
+
+def fetch_source(scratch: Path) -> Path:
+    """Downloads the build tools and Horovod into `scratch`, and returns the patched source tree.
+
+    It goes through pip, which knows the user's mirror and proxy, and checks the hash before it runs setup.py."""
+    environment = _with_tools(scratch)
+    pip("install", "--target", str(scratch / "tools"), *_BUILD_TOOLS, environment=environment)
+    requirement = scratch / "requirement.txt"
+    requirement.write_text(f"horovod=={source.VERSION} --hash=sha256:{source.SHA256}\n")
+    flags = ["--no-deps", "--no-binary", "horovod", "--no-build-isolation", "--use-pep517"]
+    pip("download", *flags, "--dest", str(scratch), "-r", str(requirement), environment=environment)
+    return source.unpack(scratch / f"horovod-{source.VERSION}.tar.gz", scratch)
+
+
+def _with_tools(scratch: Path) -> dict[str, str]:
+    return {
+        **{name: value for name, value in os.environ.items() if not name.startswith("HOROVOD_")},
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(scratch / "tools"), os.environ.get("PYTHONPATH")])),
+        "PIP_CONSTRAINT": "",  # pins are for the user's environment, and may contradict the build tools' own
+    }
 
 
 def _wheel_folder() -> Path:
@@ -97,7 +116,6 @@ def _require_compilers(mpi: Mpi) -> None:
 
 def _build_environment(target: Target, scratch: Path) -> dict[str, str]:
     tools = scratch / "tools"
-    tools.mkdir()
     # Horovod's CMake files split TensorFlow's path at spaces, so they get a path that has none.
     tensorflow = importlib.util.find_spec("tensorflow")
     assert tensorflow and tensorflow.origin
@@ -105,9 +123,7 @@ def _build_environment(target: Target, scratch: Path) -> dict[str, str]:
     compilers = max(1, min(len(os.sched_getaffinity(0)), psutil.virtual_memory().available // _BYTES_PER_COMPILER))
     return {
         "MAKEFLAGS": f"-j{compilers}",
-        **{name: value for name, value in os.environ.items() if not name.startswith("HOROVOD_")},
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(tools), os.environ.get("PYTHONPATH")])),
-        "PIP_CONSTRAINT": "",  # pins are for the user's environment, and may contradict the build tools' own
+        **_with_tools(scratch),
         "MPI_HOME": str(target.mpi.mpirun.parent.parent),
         # From GCC 13 on, other headers no longer bring these in by accident.
         "CXXFLAGS": f"-include cstdint -include stdexcept {os.environ.get('CXXFLAGS', '')}",
@@ -116,15 +132,6 @@ def _build_environment(target: Target, scratch: Path) -> dict[str, str]:
         **{f"HOROVOD_WITHOUT_{part}": "1" for part in ("PYTORCH", "MXNET", "NVTX")},
         **(nccl_build_variables(target.cuda, scratch) if target.cuda else {}),
     }
-
-
-def _download(folder: Path, environment: dict[str, str]) -> Path:
-    """Through pip, which knows the user's mirror and proxy, and checks the hash before it runs setup.py."""
-    requirement = folder / "requirement.txt"
-    requirement.write_text(f"horovod=={source.VERSION} --hash=sha256:{source.SHA256}\n")
-    flags = ["--no-deps", "--no-binary", "horovod", "--no-build-isolation", "--use-pep517"]
-    pip("download", *flags, "--dest", str(folder), "-r", str(requirement), environment=environment)
-    return folder / f"horovod-{source.VERSION}.tar.gz"
 
 
 def _compile(tree: Path, environment: dict[str, str], log: Path) -> None:

@@ -38,6 +38,12 @@ PATCHES = [
     ),
     # The same header by its old name, which would now define the class twice.
     Patch("horovod/tensorflow/mpi_ops.cc", '#include "tensorflow/compiler/xla/stream_executor/stream.h"\n', ""),
+    # With asynchronous completion, nothing would ever ask NCCL for its errors.
+    Patch(
+        "horovod/common/ops/gpu_operations.cc",
+        "event = gpu_context->RecordEvent(current_stream);",
+        "event = gpu_context->RecordEvent(current_stream); if (error_check_callback) error_check_callback();",
+    ),
     # GCC 14 refuses an assignment to this member, even in code that is never used.
     Patch(
         "third_party/flatbuffers/include/flatbuffers/stl_emulation.h", "const size_type count_;", "size_type count_;"

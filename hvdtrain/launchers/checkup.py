@@ -1,6 +1,7 @@
 """Runs the doctor's allreduce, and finds what is wrong in the answers of hosts and ranks."""
 
 import json
+import statistics
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,10 +14,12 @@ from hvdtrain.launchers.survey import MISSING, Facts, Refusal
 
 # Below this, ResNet-50's 51 MB of fp16 gradients take longer than a V100's step.
 _SLOW_BYTES_PER_SECOND = 200e6
+# Rounding to fp16 flips some ReLUs, which moves a gradient by several percent. A wrong kernel changes all of it.
+_LARGEST_GRADIENT_ERROR = 0.3
 
 
 def run_ranks(command: Sequence[str], seconds: float) -> dict[str, Any]:
-    """What `hvdtrain.cluster.diagnosis` reports."""
+    """What `hvdtrain.training.diagnosis` reports."""
     deadline = time.monotonic() + seconds
     with tempfile.TemporaryFile() as output:
         with Relay() as errors, no_leftovers():
@@ -28,7 +31,7 @@ def run_ranks(command: Sequence[str], seconds: float) -> dict[str, Any]:
         return dict(json.loads(reports[0]))
     if code is None:
         raise HvdtrainError(
-            f"the allreduce did not finish in {seconds:g} s. Open all TCP ports between the hosts, "
+            f"the ranks did not finish in {seconds:g} s. Open all TCP ports between the hosts, "
             "and name the network that joins them with --network_interface."
         )
     raise HvdtrainError(
@@ -62,6 +65,27 @@ def host_warnings(facts: Mapping[str, Facts]) -> Iterator[str]:
 def rank_problems(report: Mapping[str, Any]) -> Iterator[str]:
     if wrong := [str(rank["rank"]) for rank in report["ranks"] if not rank["sums_are_right"]]:
         yield f"the allreduce gave a wrong sum on rank {', '.join(wrong)}. Run `hvdtrain setup --rebuild` on each host."
+
+
+def training_problems(trial: Mapping[str, Any]) -> Iterator[str]:
+    """Judges one model's findings from --gpu_check."""
+    model = trial["model"]
+    ranks = dict(enumerate(trial["ranks"]))
+
+    def named(numbers: list[int]) -> str:
+        return f"rank {', '.join(map(str, numbers))} on {_hosts_of([ranks[number] for number in numbers])}"
+
+    errors = {number: rank["gradient_error"] for number, rank in ranks.items()}
+    if wrong := [number for number, error in errors.items() if error is None or error > _LARGEST_GRADIENT_ERROR]:
+        yield (
+            f"{model}: the gradient of {ranks[wrong[0]]['worst_tensor']} is not the CPU's on {named(wrong)}. "
+            "If other ranks pass, replace that GPU. If none does, suspect the driver or the CUDA libraries."
+        )
+    usual = statistics.mode(rank["weights_sha256"] for rank in ranks.values())
+    if odd := [number for number, rank in ranks.items() if rank["weights_sha256"] != usual]:
+        yield f"{model}: the weights of {named(odd)} differ from the others'. Suspect that GPU, or unlike hardware."
+    if None in (trial["first_loss"], trial["last_loss"]) or trial["last_loss"] >= trial["first_loss"]:
+        yield f"{model}: it did not learn: the loss went from {trial['first_loss']} to {trial['last_loss']}."
 
 
 def rank_warnings(report: Mapping[str, Any]) -> Iterator[str]:

@@ -29,6 +29,7 @@ class DeviceOptions:
         None, str, "DIR_OR_none", "keeps compiled programs (default: on a GPU, ~/.cache/hvdtrain/compiled)"
     )
     as_ranks: int | None = None  # a flag of `bench` alone
+    overlap: bool | None = None  # a flag of the commands that train
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,9 @@ class JobOptions(DeviceOptions, CommonOptions):
     )
     device_cache_gb: float | None = _speed(
         None, _AMOUNT, "GB", "keep a training set of up to this size on the device (default: 2 on a GPU, 0 on a CPU)"
+    )
+    device_augment: bool | None = _speed(
+        None, switch, None, "apply RandAugment on the device (default: on a GPU, unless --deterministic)"
     )
     overlap: bool | None = _speed(
         None, switch, None, "start the allreduce during the backward pass (default: on several hosts)"

@@ -6,6 +6,8 @@ from collections import defaultdict
 from hvdtrain.cluster.connect import Cluster
 from hvdtrain.cluster.memory import usable_memory
 from hvdtrain.datasets.shards.splits import Split
+from hvdtrain.input.augmentation import device_effects
+from hvdtrain.input.augmentation.effects import needs_host
 from hvdtrain.input.caches.device import DeviceCache
 from hvdtrain.input.caches.host import HostCache
 from hvdtrain.input.caches.slots import Slots
@@ -34,6 +36,7 @@ def allot_resources(job: Job, cluster: Cluster, options: JobOptions, first_step:
         return resources
 
     phases = [phase for phase in job.plan.phases if phase.end_step > first_step]
+    resources.device_augments = _augments_on_device(cluster, options, phases)
     on_device = options.device_cache_gb
     _load_on_device(
         resources, job, cluster, phases, _GPU_CACHE_GB * cluster.device.is_gpu if on_device is None else on_device
@@ -42,6 +45,18 @@ def allot_resources(job: Job, cluster: Cluster, options: JobOptions, first_step:
     resources.evaluation_bytes = budget / cluster.local_size  # first, since a byte of these saves the most time
     _share_on_host(resources, job, cluster, phases, budget - _evaluation_bytes(job) * cluster.local_size / cluster.size)
     return resources
+
+
+def _augments_on_device(cluster: Cluster, options: JobOptions, phases: list[PlannedPhase]) -> bool:
+    wanted = options.device_augment
+    if wanted is None:
+        wanted = cluster.device.is_gpu and not options.deterministic
+    augmented = [it.settings for it in phases if it.settings.randaugment or it.settings.random_erasing]
+    if not (wanted and augmented):
+        return False
+    if problem := device_effects.disagreement(augmented):
+        warn(f"rank {cluster.rank} augments its images on the host, since on the device {problem}.")
+    return not problem
 
 
 def _host_budget(cluster: Cluster, gigabytes: float | None) -> float:
@@ -76,7 +91,9 @@ def _load_on_device(
     resources: Resources, job: Job, cluster: Cluster, phases: list[PlannedPhase], gigabytes: float
 ) -> None:
     room = gigabytes * _GB
-    for split, own in _by_split(job, [phase for phase in phases if not phase.settings.has_effects]).items():
+    for split, own in _by_split(
+        job, [phase for phase in phases if not needs_host(phase.settings, resources.device_augments)]
+    ).items():
         if 3 * split.sizes.prod(axis=1, dtype=int).sum() > room or not (slots := _slots(split, own, room)).hold_all:
             continue
         cache = DeviceCache.load(split, slots, cluster.device.cores, cluster.pulse.tick)

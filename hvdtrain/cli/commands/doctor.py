@@ -22,7 +22,12 @@ from hvdtrain.terminal import say
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=["auto", "cpu", "gpu"], default="auto", help="as for training")
     parser.add_argument(
-        "--timeout", type=at_least(1.0), default=300.0, metavar="SECONDS", help="for the allreduce (300)"
+        "--gpu_check",
+        action="store_true",
+        help="also train a ResNet and a ViT in fp16 on all ranks, compare them with the CPU, and print their speed",
+    )
+    parser.add_argument(
+        "--timeout", type=at_least(1.0), metavar="SECONDS", help="for the ranks (300, or 900 with --gpu_check)"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON document")
     where.add_arguments(parser)
@@ -36,10 +41,12 @@ def run(args: argparse.Namespace) -> int:
     report: dict[str, Any] = {"ranks": [], "allreduce": None, "nccl_transport": None, "nccl_warning": None}
     if not problems:
         try:
-            report = checkup.run_ranks(_command(args, transport, listed, facts), args.timeout)
+            seconds = args.timeout or (900 if args.gpu_check else 300)
+            report = checkup.run_ranks(_command(args, transport, listed, facts), seconds)
         except HvdtrainError as error:
             problems.append(str(error))
     problems += checkup.rank_problems(report)
+    problems += [problem for trial in report.get("training", []) for problem in checkup.training_problems(trial)]
     warnings += checkup.rank_warnings(report)
     if args.json:
         hosts = {name: asdict(host) for name, host in facts.items()}
@@ -50,7 +57,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _command(args: argparse.Namespace, transport: Transport, listed: HostList, facts: dict[str, Facts]) -> list[str]:
-    program = python_module("hvdtrain.cluster.diagnosis", args.device)
+    device = "gpu" if args.gpu_check and args.device == "auto" else args.device
+    program = python_module("hvdtrain.training.diagnosis", device, *(["train"] if args.gpu_check else []))
     if where.uses_srun(args):
         return slurm.srun_command(transport, args.np or slurm.allocated_ranks(), program)
     gpus = {} if args.device == "cpu" else {name: host.gpus for name, host in facts.items()}
@@ -78,6 +86,17 @@ def _print(facts: dict[str, Facts], report: dict[str, Any], problems: list[str],
     if speed := report["allreduce"]:
         print(
             f"Allreduce: {speed['bytes_per_second'] / 1e6:,.0f} MB/s, latency {speed['latency_seconds'] * 1e3:.1f} ms"
+        )
+    for trial in report.get("training", []):
+        errors = [rank["gradient_error"] for rank in trial["ranks"]]
+        print(
+            f"{trial['model']} at {trial['image_size']} px, in batches of {trial['batch_size']}: "
+            f"{trial['images_per_second']:,.0f} images a second; "
+            + (
+                "a gradient is not finite"
+                if None in errors
+                else f"gradients within {max(errors):.1%} of the CPU's fp32"
+            )
         )
     for kind, messages in [("Warning", warnings), ("Problem", problems)]:
         for message in messages:

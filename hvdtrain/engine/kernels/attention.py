@@ -3,18 +3,24 @@
 XLA can call that kernel, but TensorFlow has no operation for it. So we hand XLA the call itself, in StableHLO.
 """
 
+import functools
 import json
+import socket
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.mlir.stablehlo import stablehlo
 from tensorflow.compiler.tf2xla.python import xla
 
+from hvdtrain.compiling import compiled
 from hvdtrain.models.vit import attention_cores
+from hvdtrain.terminal import warn
 
-_AMPERE = (8, 0)
+_TRIAL_TOKENS = 197  # as at 224 px, and an odd number, which is the harder case
+_TOLERANCE = 0.03  # bf16 keeps 8 bits, so a sound kernel is within about 0.005
 _WIDEST_HEAD = 128
 _TYPES = {tf.float16: "f16", tf.bfloat16: "bf16", tf.float32: "f32"}
 _CALL_MODULE_VERSION = 9
@@ -30,14 +36,48 @@ _BACKWARD_PRODUCTS = {
 
 
 def install_fused_attention(model: keras.Model) -> None:
-    """Where the GPU and the layer allow it. Only for use under XLA."""
-    (gpu,) = tf.config.get_visible_devices("GPU")
-    if tf.config.experimental.get_device_details(gpu).get("compute_capability", (0, 0)) < _AMPERE:
-        return
+    """Replaces each attention layer that the kernel can take, if it passes a trial. Only for use under XLA."""
     for core in attention_cores(model):
-        width = core.outputs[0].shape[-1]
-        if core.compute_dtype != "float32" and width % 8 == 0 and width <= _WIDEST_HEAD:
+        heads, width = core.outputs[0].shape[-2:]
+        if core.compute_dtype == "float32" or width % 8 or width > _WIDEST_HEAD:
+            continue
+        if _passes_trial(core.compute_dtype, heads, width):
             core.call = lambda inputs, **_: fused_attention(*inputs)
+
+
+@functools.cache
+def _passes_trial(dtype: str, heads: int, width: int) -> bool:
+    """Runs the kernel forwards and backwards beside the plain form, and warns if it fails or gives something else."""
+    numbers = np.random.default_rng(0).standard_normal((4, 2, _TRIAL_TOKENS, heads, width), np.float32)
+    try:
+        errors, sizes = compiled(functools.partial(_errors_of_kernel, dtype), "attention_trial")(tf.constant(numbers))
+        if np.all(errors.numpy() <= _TOLERANCE * sizes.numpy()):
+            return True
+        problem = "its results differ from the plain form's"
+    except tf.errors.OpError as error:
+        problem = error.message.splitlines()[0]
+    warn(f"{socket.gethostname()}: attention runs in its plain, slower form, since cuDNN's kernel failed: {problem}")
+    return False
+
+
+def _errors_of_kernel(dtype: str, numbers: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns, for the output and each gradient, the norm of the kernel's error and the norm of the right result."""
+
+    def results(attention: Callable[..., tf.Tensor], tensors: tf.Tensor) -> tf.Tensor:
+        *inputs, upstream = tf.unstack(tensors)
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            outputs = attention(*inputs)
+        return tf.reshape(tf.cast([outputs, *tape.gradient(outputs, inputs, upstream)], tf.float32), [4, -1])
+
+    rounded = tf.cast(numbers, dtype)
+    right = results(_plain_attention, tf.cast(rounded, tf.float32))
+    return tf.norm(results(fused_attention, rounded) - right, axis=1), tf.norm(right, axis=1)
+
+
+def _plain_attention(queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    scores = tf.einsum("bqhw,bkhw->bhqk", queries, keys) * queries.shape[-1] ** -0.5
+    return tf.einsum("bhqk,bkhw->bqhw", tf.nn.softmax(scores), values)
 
 
 @tf.custom_gradient

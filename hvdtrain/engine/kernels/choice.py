@@ -15,5 +15,5 @@ def install_device_kernels(model: keras.Model, device: Device, xla: bool) -> Non
         install_cpu_transformer_layers(model)
     if xla and device.is_deterministic:
         install_deterministic_pooling(model)
-    elif xla and device.is_gpu:  # the fused backward pass sums in the order of arrival
+    elif xla and device.is_gpu and not device.is_before_ampere:  # its backward pass is not deterministic
         install_fused_attention(model)

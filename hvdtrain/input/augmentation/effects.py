@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,15 +13,25 @@ from hvdtrain.strategy.table import Phase
 
 _FIXED_DRAWS = 6
 
+Each = TypeVar("Each")
 
-def _draw_counts(phase: Phase) -> list[int]:
-    """A new effect takes its numbers last, so that stored runs keep their pixels."""
-    return [
+
+class Draws(NamedTuple, Generic[Each]):
+    """An image's random numbers, by purpose. A new effect takes its own last, so that stored runs keep their pixels."""
+
+    fixed: Each
+    randaugment: Each
+    three_augment: Each
+    erasing: Each
+
+
+def _draw_counts(phase: Phase) -> Draws[int]:
+    return Draws(
         _FIXED_DRAWS,
         DRAWS_A_LAYER * phase.randaugment.layers if phase.randaugment else 0,
         2 if phase.three_augment else 0,
         ERASING_DRAWS if phase.random_erasing else 0,
-    ]
+    )
 
 
 def effect_draws(phase: Phase) -> int:
@@ -28,23 +39,37 @@ def effect_draws(phase: Phase) -> int:
     return sum(_draw_counts(phase)) if phase.has_effects else 0
 
 
-def apply_effects(phase: Phase, image: np.ndarray, draws: np.ndarray) -> np.ndarray:
-    numbers = iter(draws.tolist())
-    fixed, for_randaugment, for_three, for_erasing = (list(itertools.islice(numbers, n)) for n in _draw_counts(phase))
-    shear, zoom_x, zoom_y, *jitters = (2 * it - 1 for it in fixed)
+def by_purpose(phase: Phase, draws: np.ndarray) -> Draws[list[Any]]:
+    """Splits the numbers of one image, or each row of a batch's."""
+    edges = itertools.pairwise(itertools.accumulate(_draw_counts(phase), initial=0))
+    return Draws(*(draws[..., start:end].tolist() for start, end in edges))
+
+
+def needs_host(phase: Phase, device_augments: bool) -> bool:
+    """Whether any effect is left to the host. A device can take over the last two, RandAugment and erasing."""
+    if device_augments:
+        return any((phase.shear, phase.zoom, phase.three_augment, phase.color_jitter))
+    return phase.has_effects
+
+
+def apply_effects(phase: Phase, image: np.ndarray, draws: np.ndarray, device_augments: bool = False) -> np.ndarray:
+    numbers = by_purpose(phase, draws)
+    shear, zoom_x, zoom_y, *jitters = (2 * it - 1 for it in numbers.fixed)
     if phase.shear or phase.zoom:
         slant = math.tan(math.radians(phase.shear * shear))
         image = op.affine(image, a=1 + phase.zoom * zoom_x, b=slant, e=1 + phase.zoom * zoom_y)
     if phase.three_augment:
-        image = _three_augment(image, *for_three)
+        image = _three_augment(image, *numbers.three_augment)
     if phase.color_jitter:
         for enhance, jitter in zip((op.brightness, op.contrast, op.saturation), jitters, strict=True):
             image = enhance(image, 1 + phase.color_jitter * jitter)
+    if device_augments:
+        return image
     if phase.randaugment:
-        for operation, strength in drawn_operations(phase.randaugment, for_randaugment):
+        for operation, strength in drawn_operations(phase.randaugment, numbers.randaugment):
             image = operation(image, strength)
     if phase.random_erasing:
-        image = erased(image, phase.random_erasing, for_erasing)
+        image = erased(image, phase.random_erasing, numbers.erasing)
     return image
 
 

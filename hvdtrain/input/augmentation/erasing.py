@@ -13,18 +13,24 @@ ERASING_DRAWS = 4 + 2 * _ATTEMPTS
 _SMALLEST_AREA, _LARGEST_AREA, _FLATTEST = 0.02, 1 / 3, 0.3
 _IMAGENET_STD = (58.395, 57.12, 57.375)
 # Turns a uniform byte into a pixel that is standard normal once normalised, as far as 0-255 reaches.
-_NOISE = np.rint(IMAGENET_MEAN + np.outer([NormalDist().inv_cdf((it + 0.5) / 256) for it in range(256)], _IMAGENET_STD))
+NOISE = np.rint(IMAGENET_MEAN + np.outer([NormalDist().inv_cdf((it + 0.5) / 256) for it in range(256)], _IMAGENET_STD))
 
 
 def erased(image: np.ndarray, probability: float, draws: list[float]) -> np.ndarray:
-    chance, noise, *rest = draws
-    if chance >= probability or not (box := random_box(image.shape[0], image.shape[1], rest)):
+    if not (erasure := drawn_erasure(image.shape[0], image.shape[1], probability, draws)):
         return image
-    top, left, height, width = box
-    uniform = random_bytes(key(int(noise * 2**52)), 3 * height * width).reshape(height, width, 3)
+    noise_key, top, left, height, width = erasure
+    uniform = random_bytes(np.uint64(noise_key), 3 * height * width).reshape(height, width, 3)
     image = image.copy()
-    image[top : top + height, left : left + width] = look_up(uniform, _NOISE)
+    image[top : top + height, left : left + width] = look_up(uniform, NOISE)
     return image
+
+
+def drawn_erasure(height: int, width: int, probability: float, draws: list[float]) -> tuple[int, ...] | None:
+    """Returns the key of the noise and then the box, or None if this image is left whole."""
+    if draws[0] >= probability or not (box := random_box(height, width, draws[2:])):
+        return None
+    return int(key(int(draws[1] * 2**52))), *box
 
 
 def random_box(image_height: int, image_width: int, draws: list[float]) -> tuple[int, int, int, int] | None:

@@ -12,9 +12,9 @@ import numpy as np
 Colour = tuple[int, int, int]
 
 IMAGENET_MEAN: Colour = (124, 116, 104)
-_GREY: Colour = (128, 128, 128)
+GREY: Colour = (128, 128, 128)
 _LEVELS = np.arange(256)
-_LUMA = np.array([0.299, 0.587, 0.114])
+LUMA = np.array([0.299, 0.587, 0.114])
 
 
 def look_up(image: np.ndarray, table: np.ndarray) -> np.ndarray:
@@ -50,7 +50,7 @@ def contrast(image: np.ndarray, factor: float) -> np.ndarray:
 
 
 def saturation(image: np.ndarray, factor: float) -> np.ndarray:
-    return cv2.transform(image, factor * np.eye(3) + (1 - factor) * _LUMA)
+    return cv2.transform(image, factor * np.eye(3) + (1 - factor) * LUMA)
 
 
 def sharpness(image: np.ndarray, factor: float) -> np.ndarray:
@@ -78,7 +78,7 @@ def affine(
     d: float = 0,
     e: float = 1,
     f: float = 0,
-    fill: Colour = _GREY,
+    fill: Colour = GREY,
 ) -> np.ndarray:
     """Output (x, y) reads input (ax + by + c, dx + ey + f), both measured from the centre."""
     height, width, _ = image.shape
@@ -92,11 +92,6 @@ def affine(
         cv2.cvtColor(image, cv2.COLOR_RGB2RGBA), matrix, (width, height), flags=flags, borderValue=fill
     )
     return cv2.cvtColor(warped, cv2.COLOR_RGBA2RGB)
-
-
-def rotate(image: np.ndarray, degrees: float, fill: Colour = _GREY) -> np.ndarray:
-    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
-    return affine(image, a=cos, b=-sin, d=sin, e=cos, fill=fill)
 
 
 def solarize(image: np.ndarray, threshold: int) -> np.ndarray:

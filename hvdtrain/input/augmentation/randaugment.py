@@ -1,8 +1,10 @@
 """RandAugment (Cubuk et al. 2020): the paper's operations, and the "increasing" ones of timm."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,43 +13,66 @@ from hvdtrain.strategy.table import RandAugment
 
 DRAWS_A_LAYER = 4
 
-Operation = Callable[[np.ndarray, float], np.ndarray]  # takes a signed strength, which is 1 at the highest magnitude
+_NORMAL = NormalDist()
+affine_on_mean = partial(op.affine, fill=op.IMAGENET_MEAN)
 
-_IN_BOTH: dict[str, Operation] = {
-    "color": lambda image, strength: op.saturation(image, 1 + 0.9 * strength),
-    "contrast": lambda image, strength: op.contrast(image, 1 + 0.9 * strength),
-    "brightness": lambda image, strength: op.brightness(image, 1 + 0.9 * strength),
-    "sharpness": lambda image, strength: op.sharpness(image, 1 + 0.9 * strength),
+
+class Operation(NamedTuple):
+    """A function of an image, and how its arguments follow from a strength and the image's height and width.
+
+    The two are kept apart so that a device can run its own form of the function. A strength has a sign, and is 1 at the
+    highest magnitude."""
+
+    function: Callable[..., np.ndarray]
+    arguments: Callable[[float, int, int], tuple[float, ...]] = lambda *_: ()
+
+    def __call__(self, image: np.ndarray, strength: float) -> np.ndarray:
+        return self.function(image, *self.arguments(strength, image.shape[0], image.shape[1]))
+
+
+def _factor(strength: float, *_: int) -> tuple[float]:
+    return (1 + 0.9 * strength,)
+
+
+def _rotation(strength: float, *_: int) -> tuple[float, ...]:
+    angle = math.radians(30 * strength)
+    return math.cos(angle), -math.sin(angle), 0, math.sin(angle), math.cos(angle), 0
+
+
+_IN_BOTH = {
+    "color": Operation(op.saturation, _factor),
+    "contrast": Operation(op.contrast, _factor),
+    "brightness": Operation(op.brightness, _factor),
+    "sharpness": Operation(op.sharpness, _factor),
 }
 # The order of each set is part of the format. The ranges are AutoAugment's for ImageNet.
-ORIGINAL: dict[str, Operation] = {
-    "identity": lambda image, _: image,
-    "autocontrast": lambda image, _: op.autocontrast(image),
-    "equalize": lambda image, _: op.equalize(image),
-    "rotate": lambda image, strength: op.rotate(image, 30 * strength),
-    "solarize": lambda image, strength: op.solarize(image, round(256 * (1 - abs(strength)))),
-    "posterize": lambda image, strength: op.posterize(image, round(4 * abs(strength))),
+ORIGINAL = {
+    "identity": Operation(np.asarray),
+    "autocontrast": Operation(op.autocontrast),
+    "equalize": Operation(op.equalize),
+    "rotate": Operation(op.affine, _rotation),
+    "solarize": Operation(op.solarize, lambda s, *_: (round(256 * (1 - abs(s))),)),
+    "posterize": Operation(op.posterize, lambda s, *_: (round(4 * abs(s)),)),
     **_IN_BOTH,
-    "shear_x": lambda image, strength: op.affine(image, b=0.3 * strength),
-    "shear_y": lambda image, strength: op.affine(image, d=0.3 * strength),
-    "translate_x": lambda image, strength: op.affine(image, c=round(150 / 331 * image.shape[1] * strength)),
-    "translate_y": lambda image, strength: op.affine(image, f=round(150 / 331 * image.shape[0] * strength)),
+    "shear_x": Operation(op.affine, lambda s, *_: (1, 0.3 * s, 0, 0, 1, 0)),
+    "shear_y": Operation(op.affine, lambda s, *_: (1, 0, 0, 0.3 * s, 1, 0)),
+    "translate_x": Operation(op.affine, lambda s, _, width: (1, 0, round(150 / 331 * width * s), 0, 1, 0)),
+    "translate_y": Operation(op.affine, lambda s, height, _: (1, 0, 0, 0, 1, round(150 / 331 * height * s))),
 }
-_on_mean = partial(op.affine, fill=op.IMAGENET_MEAN)
-INCREASING: dict[str, Operation] = {
+INCREASING = {
     "autocontrast": ORIGINAL["autocontrast"],
     "equalize": ORIGINAL["equalize"],
-    "invert": lambda image, _: ~image,
-    "rotate": lambda image, strength: op.rotate(image, 30 * strength, op.IMAGENET_MEAN),
-    "posterize": lambda image, strength: op.posterize(image, 4 + int(4 * abs(strength))),
-    "solarize": lambda image, strength: op.solarize(image, 256 - int(256 * abs(strength))),
-    "solarize_add": lambda image, strength: op.brighten_shadows(image, int(110 * abs(strength))),
+    "invert": Operation(np.invert),
+    "rotate": Operation(affine_on_mean, _rotation),
+    "posterize": Operation(op.posterize, lambda s, *_: (4 + int(4 * abs(s)),)),
+    "solarize": Operation(op.solarize, lambda s, *_: (256 - int(256 * abs(s)),)),
+    "solarize_add": Operation(op.brighten_shadows, lambda s, *_: (int(110 * abs(s)),)),
     **_IN_BOTH,
     # These shears hold the top or the left edge still, not the centre.
-    "shear_x": lambda image, strength: _on_mean(image, b=0.3 * strength, c=0.15 * strength * image.shape[0]),
-    "shear_y": lambda image, strength: _on_mean(image, d=0.3 * strength, f=0.15 * strength * image.shape[1]),
-    "translate_x": lambda image, strength: _on_mean(image, c=0.45 * strength * image.shape[1]),
-    "translate_y": lambda image, strength: _on_mean(image, f=0.45 * strength * image.shape[0]),
+    "shear_x": Operation(affine_on_mean, lambda s, height, _: (1, 0.3 * s, 0.15 * s * height, 0, 1, 0)),
+    "shear_y": Operation(affine_on_mean, lambda s, _, width: (1, 0, 0, 0.3 * s, 1, 0.15 * s * width)),
+    "translate_x": Operation(affine_on_mean, lambda s, _, width: (1, 0, 0.45 * s * width, 0, 1, 0)),
+    "translate_y": Operation(affine_on_mean, lambda s, height, _: (1, 0, 0, 0, 1, 0.45 * s * height)),
 }
 
 
@@ -58,7 +83,7 @@ def drawn_operations(settings: RandAugment, draws: list[float]) -> list[tuple[Op
     for at in range(0, half, 2):
         (choice, sign), (chance, noise) = draws[at : at + 2], draws[half + at : half + at + 2]
         if chance < settings.probability:
-            magnitude = settings.magnitude + settings.magnitude_std * NormalDist().inv_cdf(noise)
+            magnitude = settings.magnitude + settings.magnitude_std * _NORMAL.inv_cdf(noise)
             strength = min(max(magnitude / settings.highest_magnitude, 0), 1)
             drawn.append((operations[int(choice * len(operations))], strength if sign < 0.5 else -strength))
     return drawn

@@ -16,7 +16,7 @@ from hvdtrain.version import VERSION
 
 def describe_start(engine: Engine, state: RunState, options: TrainOptions) -> Iterator[str]:
     plan, table, cluster = engine.job.plan, engine.job.table, engine.cluster
-    device = "GPU" if cluster.device.is_gpu else f"CPU ({cluster.device.cores} thread(s) each)"
+    device = cluster.device.model if cluster.device.is_gpu else f"CPU ({cluster.device.cores} thread(s) each)"
     execution, scaling = engine.execution, engine.execution.scaling
     numerics = execution.precision + (" with XLA" if execution.xla else "")
     if scaling.initial != 1:
@@ -46,6 +46,8 @@ def describe_start(engine: Engine, state: RunState, options: TrainOptions) -> It
     is_rescaled = all(getattr(in_use, key) == values for key, values in rescaled_statistics(table).items())
     if is_rescaled and (notice := rescaling_notice(table)):
         yield notice
+    if execution.precision == "bf16" and cluster.device.is_before_ampere:
+        yield "This GPU has no bf16 arithmetic, and computes it slowly in fp32. --precision fp16 uses its tensor cores."
     if table.sync_batch_norm:
         yield "XLA is off, because sync_batch_norm puts collectives inside the model."
     if state.step:

@@ -1,4 +1,6 @@
-"""The ranks' side of `hvdtrain doctor`: real collectives, and what each rank sees. Rank 0 prints one line of JSON."""
+"""The ranks' side of `hvdtrain doctor`: real collectives, and what each rank sees. Rank 0 prints one line of JSON.
+
+Its arguments are the device, and `train` for --gpu_check."""
 
 import json
 import os
@@ -22,10 +24,10 @@ def diagnose(cluster: Cluster) -> dict[str, Any]:
     own = {
         "rank": cluster.rank,
         "host": cluster.host,
-        "device": _device_name(cluster),
+        "device": cluster.device.model,
         "cores": len(os.sched_getaffinity(0)),
         "machine_cores": os.cpu_count(),
-        "nccl": _has_nccl(),
+        "nccl": cluster.has_nccl,
         "sums_are_right": small_is_right and large_is_right,
     }
     speed = {"latency_seconds": small_seconds, "bytes_per_second": 4 * _LARGE_FLOATS / large_seconds}
@@ -52,22 +54,6 @@ def _allreduce(cluster: Cluster, floats: int) -> tuple[float, bool]:
     return statistics.median(seconds), bool((total.numpy() == cluster.size * (cluster.size + 1) / 2).all())
 
 
-def _device_name(cluster: Cluster) -> str:
-    if not cluster.device.is_gpu:
-        return "CPU"
-    tf = import_tensorflow()
-    (gpu,) = tf.config.get_visible_devices("GPU")
-    return str(tf.config.experimental.get_device_details(gpu).get("device_name", "GPU"))
-
-
-def _has_nccl() -> bool:
-    try:
-        import horovod.tensorflow as hvd
-    except ImportError:
-        return False
-    return bool(hvd.nccl_built())
-
-
 def main() -> int:
     try:
         cluster = connect(sys.argv[1])
@@ -75,6 +61,10 @@ def main() -> int:
         say(f"{ERROR_PREFIX}{error}")
         return error.exit_code
     findings = diagnose(cluster)
+    if sys.argv[2:] == ["train"]:
+        from hvdtrain.training.gpu_check import check_training  # only now may TensorFlow be imported
+
+        findings["training"] = check_training(cluster)
     if cluster.rank == 0:
         print(json.dumps(findings), flush=True)
     return EXIT_DONE

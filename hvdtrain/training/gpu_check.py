@@ -1,0 +1,140 @@
+"""The ranks' side of `hvdtrain doctor --gpu_check`: trains on made-up images, and checks the results."""
+
+import time
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.cluster.connect import Cluster
+from hvdtrain.cluster.devices import Device
+from hvdtrain.engine.allreduce import Votes
+from hvdtrain.engine.engine import Engine
+from hvdtrain.engine.execution import Execution
+from hvdtrain.engine.pacing import Pacer
+from hvdtrain.engine.warm_up import warm_up
+from hvdtrain.input.resources import Resources
+from hvdtrain.input.training_batches import Batch, step_numbers
+from hvdtrain.runs.checkpoint import weights_sha256
+from hvdtrain.runs.job import Job
+from hvdtrain.runs.options import JobOptions
+from hvdtrain.strategy.loading import stored_table
+from hvdtrain.strategy.plan import Plan
+from hvdtrain.terminal import say
+from hvdtrain.training.initial_model import new_model
+
+_STEPS = 30
+_UNTIMED_STEPS = 5
+# LAMB's update has the most reductions, and so the most ways to differ between ranks.
+_RESNET = {"model": "resnet50", "optimizer": "nesterov", "every_phase": {"lr": 0.01}}
+_VIT = {"model": "vit_s16", "optimizer": "lamb", "every_phase": {"lr": 0.003}}
+_ON_GPU = [(_RESNET, 64, 128), (_VIT, 64, 128)]  # a table, the batch size and the image size
+_ON_CPU = [(_RESNET | {"model": "resnet8"}, 8, 16), (_VIT | {"model_options": {"depth": 1}}, 8, 32)]
+
+
+def check_training(cluster: Cluster) -> list[dict[str, Any]]:
+    """Returns each model's findings, which are the same on every rank. On a CPU, small models rehearse the check."""
+    return [_check_model(cluster, *trial) for trial in (_ON_GPU if cluster.device.is_gpu else _ON_CPU)]
+
+
+def _check_model(cluster: Cluster, settings: dict[str, Any], batch_size: int, image_size: int) -> dict[str, Any]:
+    def tell(message: str) -> None:
+        if cluster.rank == 0:
+            say(message)
+
+    tell(f"Compiling and training {settings['model']}")
+    phases = [{"epoch": [0, 1], "batch_size": batch_size, "image_size": image_size}]
+    table = settings | {"phases": phases, "eval": {"enabled": False}, "loss_scale": 1024}
+    engine = _engine(table | {"precision": "fp16", "xla": True}, cluster)
+    warm_up(engine, 0, tell)
+    with tf.device("/CPU:0"):
+        # Batch norm sees the parts of a batch that did not fit, so the reference must cut it in the same way.
+        alone = Cluster(Device(False, cluster.device.cores))
+        reference = _engine(table | {"precision": "fp32", "xla": False}, alone, engine.execution.parts_per_slice)
+        expected = _gradients(reference, _batch(reference, cluster.rank))
+    batch = _batch(engine, cluster.rank)
+    error, tensor = _worst_error(_gradients(engine, batch), expected)
+    losses, seconds = _train(engine, batch)
+    own = {
+        "host": cluster.host,
+        "gradient_error": error,
+        "worst_tensor": tensor,
+        "weights_sha256": weights_sha256(engine.state.copy_to_host()),
+    }
+    return {
+        "model": settings["model"],
+        "batch_size": batch_size,
+        "image_size": image_size,
+        "images_per_second": cluster.size * batch_size / max(cluster.allgather(seconds)),
+        "first_loss": _finite_or_none(losses[0]),
+        "last_loss": _finite_or_none(losses[-1]),
+        "ranks": cluster.allgather(own),
+    }
+
+
+def _engine(settings: dict[str, Any], cluster: Cluster, parts_per_slice: list[int] | None = None) -> Engine:
+    table = stored_table(settings | {"ranks": cluster.size})
+    job = Job(Plan(table, _STEPS * cluster.size * table.phases[0].batch_size), {})
+    execution = Execution.for_training(job.plan, cluster, None, parts_per_slice)
+    spec, model, tensors = new_model(job, cluster, execution.precision)
+    # Weights that start at zero would make most gradients zero, and hide the kernels that compute them.
+    random = np.random.default_rng(0)
+    for name, tensor in sorted(tensors.items()):
+        if not tensor.any():
+            tensors[name] = random.normal(0, 0.05, tensor.shape).astype(np.float32)
+    return Engine(job, cluster, model, spec, tensors, execution, Resources(), JobOptions.bucket_mb)
+
+
+def _batch(engine: Engine, rank: int) -> Batch:
+    """Returns blocky noise, which is a little brighter in the second of two classes."""
+    at = engine.job.plan.at(0)
+    count = at.phase.settings.batch_size
+    blocks = at.phase.settings.image_size[0] // 4
+    labels = np.arange(count) % 2
+    noise = np.random.default_rng(rank).integers(200, size=(count, blocks, blocks, 3))
+    images = (noise + 50 * labels[:, None, None, None]).astype(np.uint8).repeat(4, axis=1).repeat(4, axis=2)
+    numbers = step_numbers(0, at, engine.micro_batches(at.phase))
+    return Batch(*map(tf.identity, (images, labels, np.arange(count), *numbers)))
+
+
+def _gradients(engine: Engine, batch: Batch) -> dict[str, np.ndarray]:
+    (phase,) = engine.job.plan.phases
+    sums = engine.step.local_sums(
+        phase.settings, engine.micro_batches(phase), batch, engine.execution.phases[0].overlap
+    )
+    scale = engine.execution.scaling.initial
+    named = {}
+    for part, gradient in zip(engine.network.parts, sums.gradients, strict=True):
+        named |= part.weights.unpack(gradient.numpy() / scale)
+    return named
+
+
+def _worst_error(gradients: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray]) -> tuple[float | None, str]:
+    """Returns the largest relative error of any tensor, and its name. A gradient that is all but zero consists of
+    rounding, so its error is taken relative to a typical one."""
+    norms = {name: float(np.linalg.norm(gradient)) for name, gradient in expected.items()}
+    floor = np.median(list(norms.values()))
+    errors = [np.linalg.norm(gradients[name] - expected[name]) / max(norm, floor) for name, norm in norms.items()]
+    worst = int(np.argmax(errors))  # which prefers a NaN
+    return _finite_or_none(errors[worst]), list(norms)[worst]
+
+
+def _train(engine: Engine, batch: Batch) -> tuple[list[float], float]:
+    """Returns each step's loss, and the seconds that a step takes."""
+    readings = []
+    with closing(Pacer()) as pacer:
+        for step in range(_STEPS):
+            if step == _UNTIMED_STEPS:
+                pacer.catch_up()
+                started = time.perf_counter()
+            result, _ = engine.train_on(engine.job.plan.phases[0], batch, Votes())
+            readings.append(pacer.follow(result))
+        readings.append(pacer.catch_up())
+    return [it.loss for it in readings if it], (time.perf_counter() - started) / (_STEPS - _UNTIMED_STEPS)
+
+
+def _finite_or_none(number: float) -> float | None:
+    """JSON has no NaN."""
+    return float(number) if np.isfinite(number) else None
