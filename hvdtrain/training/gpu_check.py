@@ -46,15 +46,17 @@ def _check_model(cluster: Cluster, settings: dict[str, Any], batch_size: int, im
 
     tell(f"Compiling and training {settings['model']}")
     phases = [{"epoch": [0, 1], "batch_size": batch_size, "image_size": image_size}]
-    table = settings | {"phases": phases, "eval": {"enabled": False}, "loss_scale": 1024}
-    engine = _engine(table | {"precision": "fp16", "xla": True}, cluster)
+    table = settings | {"phases": phases, "loss_scale": 1024}
+    engine = engine_without_data(table | {"precision": "fp16", "xla": True}, cluster)
     warm_up(engine, 0, tell)
     with tf.device("/CPU:0"):
         # Batch norm sees the parts of a batch that did not fit, so the reference must cut it in the same way.
         alone = Cluster(Device(False, cluster.device.cores))
-        reference = _engine(table | {"precision": "fp32", "xla": False}, alone, engine.execution.parts_per_slice)
-        expected = _gradients(reference, _batch(reference, cluster.rank))
-    batch = _batch(engine, cluster.rank)
+        reference = engine_without_data(
+            table | {"precision": "fp32", "xla": False}, alone, engine.execution.parts_per_slice
+        )
+        expected = _gradients(reference, made_up_batch(reference, cluster.rank))
+    batch = made_up_batch(engine, cluster.rank)
     error, tensor = _worst_error(_gradients(engine, batch), expected)
     losses, seconds = _train(engine, batch)
     own = {
@@ -74,8 +76,8 @@ def _check_model(cluster: Cluster, settings: dict[str, Any], batch_size: int, im
     }
 
 
-def _engine(settings: dict[str, Any], cluster: Cluster, parts_per_slice: list[int] | None = None) -> Engine:
-    table = stored_table(settings | {"ranks": cluster.size})
+def engine_without_data(settings: dict[str, Any], cluster: Cluster, parts_per_slice: list[int] | None = None) -> Engine:
+    table = stored_table(settings | {"ranks": cluster.size, "eval": {"enabled": False}})
     job = Job(Plan(table, _STEPS * cluster.size * table.phases[0].batch_size), {})
     execution = Execution.for_training(job.plan, cluster, None, parts_per_slice)
     spec, model, tensors = new_model(job, cluster, execution.precision)
@@ -87,7 +89,7 @@ def _engine(settings: dict[str, Any], cluster: Cluster, parts_per_slice: list[in
     return Engine(job, cluster, model, spec, tensors, execution, Resources(), JobOptions.bucket_mb)
 
 
-def _batch(engine: Engine, rank: int) -> Batch:
+def made_up_batch(engine: Engine, rank: int = 0) -> Batch:
     """Returns blocky noise, which is a little brighter in the second of two classes."""
     at = engine.job.plan.at(0)
     count = at.phase.settings.batch_size

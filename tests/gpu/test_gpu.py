@@ -29,6 +29,7 @@ def _gpus_visible(monkeypatch):
 def train(tiny_data, tmp_path):
     def run(name, table, *flags, **how):
         job = jobs.train(table, tiny_data, tmp_path / name, "--device", DEVICE, "--xla", *flags, **how)
+        assert "plain, slower form" not in job.output and "augments its images on the host" not in job.output
         return tmp_path / name, job.output
 
     return run

@@ -121,6 +121,37 @@ def test_doctor_adds_up_on_two_ranks_and_notices_one_core(bench):
     assert any("bound to one core" in warning for warning in report["warnings"])
 
 
+@pytest.mark.slow
+def test_the_gpu_check_passes_where_the_arithmetic_is_right(bench):
+    job = bench.start("sh", "-c", '"$@" >report', "sh", *HVDTRAIN, "doctor", "--gpu_check", "--json", "--device", "cpu")
+    assert job.finish() == 0
+    trials = json.loads((bench.folder / "report").read_text())["training"]
+    assert [trial["model"] for trial in trials] == ["resnet8", "vit_s16"]
+    assert all(0 < rank["gradient_error"] < 0.1 for trial in trials for rank in trial["ranks"])
+
+
+@pytest.mark.parametrize(
+    ("of_rank", "of_trial", "message"),
+    [
+        ({"gradient_error": 0.9}, {}, "the gradient of head is not the CPU's on rank 2 on b"),
+        ({"gradient_error": None}, {}, "the gradient of head is not the CPU's on rank 2 on b"),
+        ({"weights_sha256": "other"}, {}, "the weights of rank 2 on b differ"),
+        ({}, {"last_loss": 7.0}, "it did not learn"),
+        ({}, {"last_loss": None}, "it did not learn"),
+    ],
+)
+def test_the_gpu_check_names_the_rank_that_is_wrong(of_rank, of_trial, message):
+    sound = {"host": "a", "gradient_error": 0.05, "worst_tensor": "head", "weights_sha256": "usual"}
+    trial = {
+        "model": "m",
+        "first_loss": 6.9,
+        "last_loss": 0.5,
+        "ranks": [sound, sound, sound | {"host": "b"} | of_rank],
+    }
+    (problem,) = checkup.training_problems(trial | of_trial)
+    assert message in problem
+
+
 def test_doctor_names_the_fix_for_what_only_gpu_machines_show():
     rank = {
         "rank": 0,
