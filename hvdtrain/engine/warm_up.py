@@ -93,8 +93,11 @@ def _try_alone(engine: Engine, phase: PlannedPhase) -> None:
     waiting = BATCHES_ON_DEVICE + 2 if engine.cluster.device.is_gpu else 0
     held: list[object] = [_blank_batch(engine, phase, engine.micro_batches(phase)) for _ in range(waiting)]
     held += [_zero_sums(engine)] if engine.cluster.sharing_ranks > 1 else []
+    count = sum(it.size for it in engine.micro_batches(phase))
+    if cache := engine.resources.device_caches.get(phase.index):
+        cache.warm_up(count, phase.settings.image_size)
     if engine.resources.device_augments:
-        device_effects.warm_up(phase.settings, sum(it.size for it in engine.micro_batches(phase)))
+        device_effects.warm_up(phase.settings, count)
     batch = _blank_batch(engine, phase, micro_batches)
     try:
         sums = engine.step.local_sums(

@@ -107,7 +107,7 @@ def _gradients(engine: Engine, batch: Batch) -> dict[str, np.ndarray]:
         phase.settings, engine.micro_batches(phase), batch, engine.execution.phases[0].overlap
     )
     scale = engine.execution.scaling.initial
-    named = {}
+    named: dict[str, np.ndarray] = {}
     for part, gradient in zip(engine.network.parts, sums.gradients, strict=True):
         named |= part.weights.unpack(gradient.numpy() / scale)
     return named

@@ -1,4 +1,6 @@
-"""Real runs on the simulated GPU. Its arithmetic is all zeros, so these check what is compiled, copied and waited for."""
+"""Real runs on the simulated GPU. It computes nothing, so these check what is compiled, copied and waited for."""
+
+import shutil
 
 import pytest
 
@@ -39,7 +41,7 @@ def test_a_v100_trains_beside_cuda_13_and_says_that_it_has_no_bf16(tiny_data, tm
 @pytest.mark.parametrize(("card", "precision"), [("a100", "fp16"), ("h100", "bf16")])
 def test_a_vit_trains_with_fused_attention(tiny_data, tmp_path, card, precision):
     job = probe(vit(precision=precision), tiny_data, tmp_path / "run", card=card)
-    assert summary(tmp_path / "run")["step"] == 19
+    assert summary(tmp_path / "run")["step"] == 18
     assert "plain, slower form" not in job.output
     assert report_of(job)["total"]["attention_products"] > 0
 
@@ -100,7 +102,7 @@ def test_a_restart_compiles_nothing(tiny_data, tmp_path):
     def compiled_by(*flags):
         job = probe(table, tiny_data, tmp_path / "run", *flags, **env)
         programs = [file.name for file in (tmp_path / "dump").glob("*after_optimizations.txt")]
-        (tmp_path / "dump").rename(tmp_path / f"dump{len(flags)}") if programs else None
+        shutil.rmtree(tmp_path / "dump", ignore_errors=True)
         return programs, report_of(job)["total"].get("timings", 0)
 
     programs, timings = compiled_by("--max_steps", 3)

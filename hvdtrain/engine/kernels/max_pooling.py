@@ -1,28 +1,63 @@
-"""Max pooling for --deterministic with XLA, which refuses to compile the usual gradient because it scatters."""
+"""Max pooling for XLA, with a gradient from the stored place of each maximum.
+
+The usual gradient searches each window again and scatters, which moves three times the bytes and is not deterministic.
+"""
 
 import functools
 import math
+from collections.abc import Callable
 
 import keras
+import numpy as np
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
 from hvdtrain.models.tensors import walk
 
+Pair = tuple[int, int]
 
-def install_deterministic_pooling(model: keras.Model) -> None:
+
+def install_pooling(model: keras.Model, largest_window: float) -> None:
+    """The program grows with the number of pixels in a window."""
     for _, layer in walk(model):
-        if type(layer) is keras.layers.MaxPooling2D and layer.data_format == "channels_last":
-            layer.call = functools.partial(_maximum_of_shifts, layer)
+        is_plain = type(layer) is keras.layers.MaxPooling2D and layer.data_format == "channels_last"
+        if is_plain and math.prod(layer.pool_size) <= largest_window:
+            layer.call = functools.partial(_padded_and_pooled, layer)
 
 
-def _maximum_of_shifts(layer: keras.layers.MaxPooling2D, inputs: tf.Tensor) -> tf.Tensor:
-    """Of equal values, the first gets the gradient, as usual. Under XLA, shapes are known."""
-    (height, width), (down, across) = layer.pool_size, layer.strides
+def _padded_and_pooled(layer: keras.layers.MaxPooling2D, inputs: tf.Tensor) -> tf.Tensor:
+    """Under XLA, shapes are known."""
     if layer.padding == "same":
         axes = zip(inputs.shape[1:3], layer.pool_size, layer.strides, strict=True)
         missing = [max((math.ceil(side / stride) - 1) * stride + size - side, 0) for side, size, stride in axes]
         margins = [[0, 0], *([count // 2, count - count // 2] for count in missing), [0, 0]]
         inputs = tf.pad(inputs, margins, constant_values=tf.constant(-math.inf, inputs.dtype))
-    rows, columns = inputs.shape[1] - height + 1, inputs.shape[2] - width + 1
-    shifts = [inputs[:, y : y + rows : down, x : x + columns : across] for y in range(height) for x in range(width)]
-    return functools.reduce(tf.maximum, shifts)
+    return tf.custom_gradient(lambda it: _pooled(layer.pool_size, layer.strides, it))(inputs)
+
+
+def _pooled(window: Pair, strides: Pair, inputs: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+    """Of equal values, the first gets the gradient, as usual."""
+    rows, columns = np.subtract(inputs.shape[1:3], window) + 1
+    shifts = [inputs[:, y : y + rows : strides[0], x : x + columns : strides[1]] for y, x in np.ndindex(*window)]
+    largest = shifts[0]
+    places = tf.zeros_like(largest, tf.int8 if len(shifts) < 128 else tf.int32)
+    for place, shift in enumerate(shifts[1:], 1):
+        places = tf.where(shift > largest, tf.constant(place, places.dtype), places)
+        largest = tf.maximum(largest, shift)
+    largest, places = xla.optimization_barrier(largest, places)  # or XLA would search again in the backward pass
+    return largest, functools.partial(_spread, window, strides, inputs.shape, places)
+
+
+def _spread(window: Pair, strides: Pair, shape: tf.TensorShape, places: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
+    """Has each pixel collect from the windows that cover it and chose it.
+
+    The input is seen as tiles of one stride by one stride. A window starts in each, and reaches into the next few."""
+    tiles = -(-np.array(shape[1:3]) // strides)
+    total = 0
+    for reach in np.ndindex(*-(-np.array(window) // strides)):
+        margins = [[0, 0], *zip(reach, tiles - upstream.shape[1:3] - reach, strict=True), [0, 0]]
+        chosen, given = (tf.pad(it, margins)[:, :, None, :, None] for it in (places, upstream))
+        y, x = np.indices(strides) + np.multiply(reach, strides)[:, None, None]
+        own_places = np.where((y < window[0]) & (x < window[1]), y * window[1] + x, -1)[:, None, :, None]
+        total += tf.where(chosen == tf.constant(own_places, places.dtype), given, tf.zeros([], given.dtype))
+    return tf.reshape(total, [shape[0], *(tiles * strides), shape[3]])[:, : shape[1], : shape[2]]

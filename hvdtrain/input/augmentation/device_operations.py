@@ -111,7 +111,7 @@ def _affine(fill: op.Colour, levels: tf.Tensor, *matrix: tf.Tensor) -> tf.Tensor
         is_inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
         place = (first_row + tf.cast(row, tf.int32)) * width + tf.cast(column, tf.int32)
         read = tf.cast(tf.gather(pixels, tf.where(is_inside, place, 0)[..., 0]), tf.float32)
-        return (1 - abs(y - row)) * (1 - abs(x - column)) * tf.where(is_inside, read, np.float32(fill))
+        return (1 - abs(y - row)) * (1 - abs(x - column)) * tf.where(is_inside, read, np.array(fill, np.float32))
 
     return tf.round(tf.add_n([share_of(tf.floor(y) + down, tf.floor(x) + right) for down, right in np.ndindex(2, 2)]))
 

@@ -47,6 +47,10 @@ class DeviceCache:
             self._taps[size] = rows, columns
         return self._crop(self._pixels, crops, *self._taps[size])
 
+    def warm_up(self, count: int, size: tuple[int, int]) -> None:
+        """Compiles the program for a batch of `count` crops."""
+        self.crop(tf.ones((count, len(Crop._fields)), tf.int64), size)
+
     def agrees_with_host(self, split: Split, size: tuple[int, int]) -> bool:
         """Another build of OpenCV may round in another way."""
         indices = np.arange(_IMAGES_CHECKED) % split.count
