@@ -15,7 +15,12 @@ from hvdtrain.install.gpus import gpu_models
 from hvdtrain.strategy.loading import load_table
 from tests.jobs import summary, write_table
 
-PARTS = ["restart", "speed", "vit", "cifar"]
+PARTS = ["restart", "speed", "vit", "cifar", "trials"]
+# These stay off until a real card has shown that they pay.
+XLA_TRIALS = {
+    "convolutions in CUDA graphs": "--xla_gpu_enable_command_buffer=+CONVOLUTION",
+    "fused convolutions": "--xla_gpu_experimental_enable_conv_fusion",
+}
 TIMEOUT = 900
 TOY = {"model": "tests.user_models:without_dropout"}
 EIGHT_CORES = ["taskset", "-c", ",".join(map(str, sorted(os.sched_getaffinity(0))[:8]))]
@@ -26,7 +31,7 @@ class Rows:
         self._args, self._scratch, self._photos = args, scratch, scratch / "photos"
         device = ["--device", "cpu", "--xla"] if args.small else ["--device", "gpu"]
         self._flags = [*device, "--compile_cache", scratch / "compiled"]
-        if {"restart", "speed", "vit"} & set(args.only):
+        if set(args.only) - {"cifar"}:
             prepare_photos(args.photos, self._photos, training_images=32 if args.small else 6000)
 
     def restart(self):
@@ -70,6 +75,20 @@ class Rows:
         measure = f"Seconds of training `cifar10-fast`, to {result['best']['top1']:.2%} top-1"
         row(measure, "", result["clock"]["train"] + result["clock"]["input"], None, "93% in 60")
 
+    def trials(self):
+        batch = 4 if self._args.small else self._args.batch
+        phase = {"epoch": [0, 100], "lr": 0.001, "batch_size": batch, "image_size": 16 if self._args.small else 128}
+        table = {"model": "resnet50", "ranks": 1, "eval": {"enabled": False}} | (TOY if self._args.small else {})
+
+        def rate(phase, *flags, **variables):
+            return self._bench(table | {"phases": [phase]}, *flags, **variables)[0]["images_per_second"]
+
+        usual = rate(phase)
+        for title, flag in XLA_TRIALS.items():
+            row(f"ResNet-50 with {title}, images a second", "Without", rate(phase, XLA_FLAGS=flag), usual, "none")
+        device, host = (rate(phase | {"randaugment": {}}, flag) for flag in ("--device_augment", "--no-device_augment"))
+        row("ResNet-50 with RandAugment on the device, images a second", "On the host", device, host, "1.0")
+
     def _table(self, name):
         if not self._args.small:
             return name
@@ -90,10 +109,11 @@ class Rows:
             raise subprocess.CalledProcessError(job.returncode, command)
         return seconds[0]
 
-    def _bench(self, table, *flags):
+    def _bench(self, table, *flags, **variables):
         where = ["--strategy", write_table(self._scratch, table), "--data_dir", self._photos]
         command = self._command("bench", *where, "--seconds", 0.1 if self._args.small else 2, "--json", *flags)
-        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=TIMEOUT).stdout)["phases"]
+        result = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | variables, check=True, timeout=TIMEOUT)
+        return json.loads(result.stdout)["phases"]
 
     def _pytorch(self, model, sizes, batch):
         """All sizes compile at once, and are then timed one by one."""

@@ -33,12 +33,12 @@ def main():
         resnet = {"model": "resnet50"}, {"batch_size": 32, "image_size": 128, "data_dir": "160"}
 
         alone = probe(scratch, *resnet, PROBE_STEP_SECONDS="0.1")
-        print(f"Times dry in {STEPS} steps of 100 ms: {alone.get('ran_dry', 0)}")
-        print(f"Large copies from pageable memory: {alone.get('large_pageable_copies', 0)}")
+        print(f"Times dry in {STEPS} steps of 100 ms: {alone.get('ran_dry', 0):.0f}")
+        print(f"Large copies from pageable memory: {alone.get('large_pageable_copies', 0):.0f}")
         print(f"Submissions a step: {alone['submissions'] / STEPS:.0f}")
 
         pair = probe(scratch, *resnet, "--overlap", ranks=2, PROBE_STEP_SECONDS="0.4", PROBE_ALLREDUCE_SECONDS="0.196")
-        print(f"Blocking copies in overlapped steps: {pair.get('blocking_copies', 0)}")
+        print(f"Blocking copies in overlapped steps: {pair.get('blocking_copies', 0):.0f}")
         print(f"Overlapped step, 400 ms of compute and 196 of allreduce: {1000 * pair['seconds'] / STEPS:.0f} ms")
 
         toy = {"model": "tests.user_models:without_dropout"}
