@@ -112,7 +112,9 @@ class Rows:
     def _bench(self, table, *flags, **variables):
         where = ["--strategy", write_table(self._scratch, table), "--data_dir", self._photos]
         command = self._command("bench", *where, "--seconds", 0.1 if self._args.small else 2, "--json", *flags)
-        result = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | variables, check=True, timeout=TIMEOUT)
+        result = subprocess.run(
+            command, stdout=subprocess.PIPE, env=os.environ | variables, check=True, timeout=TIMEOUT
+        )
         return json.loads(result.stdout)["phases"]
 
     def _pytorch(self, model, sizes, batch):

@@ -43,6 +43,15 @@ class Allreduce:
     def __call__(self, sums: Sums) -> Sums:
         return self.of_compressed(Sums(list(map(self.compress, sums.gradients)), sums.tally))
 
+    def connect(self, sums: Sums) -> None:
+        """Runs a job's first allreduces, with the buckets one by one in the order of the backward pass.
+
+        Horovod runs the allreduces of one cycle in the order in which it first saw their names. On a GPU the host
+        issues them long before they are ready, so in any other order the first bucket would wait behind the last."""
+        allreduce = tf.function(self._cluster.allreduce, autograph=False)  # only a graph keeps the name
+        for index, gradient in reversed(list(enumerate(sums.gradients))):
+            allreduce(self.compress(gradient), f"bucket_{index}")
+
     def compress(self, gradient: tf.Tensor) -> tf.Tensor:
         """Returns a gradient as it travels. In fp16 it is divided first, since the mean fits where the sum may not."""
         return gradient if self._table.compression == "none" else tf.cast(gradient / self._slices, tf.float16)
@@ -56,7 +65,8 @@ class Allreduce:
                 self._arrivals.assign_add(1)
         buckets = enumerate(sums.gradients, self._buckets - len(sums.gradients))
         gradients = [self._sum_bucket(gradient, f"bucket_{index}") for index, gradient in buckets]
-        return Sums(gradients, self._cluster.allreduce(sums.tally, "tally"))
+        with tf.control_dependencies(sums.gradients):  # NCCL keeps the order of issue, and no bucket should wait for it
+            return Sums(gradients, self._cluster.allreduce(sums.tally, "tally"))
 
     def _sum_bucket(self, gradient: tf.Tensor, name: str) -> tf.Tensor:
         total = self._cluster.allreduce(gradient, name)

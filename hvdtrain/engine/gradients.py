@@ -82,10 +82,7 @@ class Gradients:
         return self._function(micro_batch)
 
     def for_overlap(self, micro_batch: MicroBatchInput, finish: Callable[[int, tf.Tensor], tf.Tensor]) -> Sums:
-        """Returns the sums, with `finish(bucket, gradient)` in place of each gradient. Call it inside a graph.
-
-        A GPU runs its work in the order queued. So each stage is made to wait for `finish` on the stage before, or that
-        bucket's allreduce could end up behind the rest of the backward pass."""
+        """Returns the sums, with `finish(bucket, gradient)` in place of each gradient. Call it inside a graph."""
         if not self._in_stages:
             sums = self(micro_batch)
             return Sums([finish(*numbered) for numbered in enumerate(sums.gradients)], sums.tally)
@@ -93,10 +90,12 @@ class Gradients:
         stages = self._stages(micro_batch, *self._read_state(), taught)
         gradients: list[tf.Tensor] = []
         tallies = []
+        handed_over: list[tf.Operation] = []
         for bucket in reversed(range(len(self.any_sums.gradients))):
-            with tf.control_dependencies(gradients[:1]):
+            with tf.control_dependencies(handed_over):
                 gradient, *tally = next(stages)
-            gradients.insert(0, finish(bucket, gradient))
+            gradient, handed_over = _hand_over(finish(bucket, gradient))
+            gradients.insert(0, gradient)
             tallies += tally
         return Sums(gradients, *tallies)
 
@@ -149,3 +148,14 @@ class Gradients:
         ranks = label_ranks(tf.stop_gradient(logits), labels)
         hits = [tf.reduce_mean(tf.cast(ranks < k, tf.float32)) for k in (1, 5)]
         return loss * share * scale, tf.stop_gradient(share * join([loss, *hits, *movements]))
+
+
+def _hand_over(gradient: tf.Tensor) -> tuple[tf.Tensor, list[tf.Operation]]:
+    """Returns the gradient, and a control input that holds an operation back until its allreduce has been issued.
+
+    An allreduce waits for all that the GPU has queued when it is issued, so it must come before the next stage. A plain
+    dependency on it would wait for its end. But the successors of a synchronous GPU operation run breadth first in one
+    thread, so one more step on the stage's path puts the allreduce first. Grappler keeps both of these operations."""
+    gradient = tf.ensure_shape(gradient, gradient.shape)
+    with tf.control_dependencies([gradient]):
+        return gradient, [tf.raw_ops.ControlTrigger()]

@@ -38,6 +38,7 @@ class Step:
         self._gradients = functools.cache(functools.partial(Gradients, network, state, recipe, xla))
         self._allreduce = Allreduce(cluster, table, len(network.parts))
         self.reduce = _graph(self._allreduce.__call__)
+        self.connect = self._allreduce.connect
         self._cut, self._add = _graph(_cut), _graph(_add)
         self._overlapped = functools.cache(self._overlap_with_allreduce)
         # Elementwise work on a few large vectors is what XLA is good at, on a CPU too.

@@ -45,6 +45,7 @@ def _connect(engine: Engine) -> None:
     any back. So that has to come before the pool has grown."""
     if engine.cluster.sharing_ranks > 1:
         engine.cluster.allgather(None)
+        engine.step.connect(_zero_sums(engine))
         engine.step.reduce(_zero_sums(engine)).tally.numpy()
 
 

@@ -205,7 +205,10 @@ void allreduce(void* handle, size_t bytes) {
   Stream& stream = stream_of(handle);
   count("allreduces");
   count("allreduce_bytes", bytes);
-  count("kernels_before_allreduces", stream.end.kernels);
+  // An allreduce that waits for no more kernels than the one before it could have overlapped nothing more.
+  static long awaited_kernels = 0;
+  count("allreduces_with_own_stage", stream.end.kernels > awaited_kernels);
+  awaited_kernels = stream.end.kernels;
   occupy(stream, bytes * state.allreduce_seconds_per_byte);
 }
 

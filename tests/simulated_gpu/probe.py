@@ -31,7 +31,10 @@ class Probe:
         self._before_step = []
 
     def counters(self):
-        return json.loads(self._driver.simulated_counters()) | {"seconds": time.perf_counter(), "cpu_seconds": time.process_time()}
+        return json.loads(self._driver.simulated_counters()) | {
+            "seconds": time.perf_counter(),
+            "cpu_seconds": time.process_time(),
+        }
 
     def between(self, first, last):
         before = self._before_step[first]

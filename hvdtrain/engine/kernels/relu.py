@@ -1,4 +1,4 @@
-"""ReLU with a gradient for which XLA moves fewer bytes. Memory traffic, not arithmetic, bounds most of a ResNet's step."""
+"""ReLU with a gradient for which XLA moves fewer bytes, since memory traffic bounds most of a ResNet's step."""
 
 from collections.abc import Callable
 
