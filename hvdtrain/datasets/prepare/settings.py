@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from hvdtrain.datasets.shards.names import TRAIN, VALIDATION
+from hvdtrain.datasets.sources.column_names import column_list, column_name
 from hvdtrain.datasets.sources.layouts import LAYOUTS
 from hvdtrain.datasets.sources.opening import Given
 from hvdtrain.errors import InputError
@@ -25,6 +26,9 @@ CONVERTERS: dict[str, Converter] = {
     "overwrite": switch,
     "layout": OneOf(*LAYOUTS),
     "label_base": OneOf(0, 1),
+    "path_column": column_name,
+    "label_column": column_name,
+    "class_columns": column_list,
 }
 
 

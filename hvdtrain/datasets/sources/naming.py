@@ -18,6 +18,7 @@ _CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _UNLABELLED = re.compile(
     rf"(?:[a-z]+_)?(?:pred(?:ict(?:ions?)?)?|unlabell?ed|unsup(?:ervised)?)(?:[-_ ]?(?:{_FILLER}))?", re.IGNORECASE
 )
+_NO_LABEL = re.compile(r"no[-_ ]?(?:label|tag)s?|un(?:labell?ed|tagged|sorted|annotated|categori[sz]ed)", re.IGNORECASE)
 _PLACEHOLDER = re.compile(
     r"(?:(?:jpeg)?images?|imgs?|photos|pictures|data(?:set)?|annotations|labels|masks)(?:[-_ ]?\d+)?|jpe?g|png"
     r"|(?:part|batch|fold|shard|chunk)[-_ ]?\d+",
@@ -65,6 +66,11 @@ def is_placeholder(name: str) -> bool:
 
 def is_unlabelled(folder: str) -> bool:
     return _UNLABELLED.fullmatch(folder) is not None
+
+
+def means_no_label(name: str) -> bool:
+    """Whether labelling tools keep images with no label under this name, as CVAT does in no_label/."""
+    return _NO_LABEL.fullmatch(name) is not None
 
 
 def is_held_out(name: str) -> bool:

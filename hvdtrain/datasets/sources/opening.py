@@ -11,6 +11,7 @@ from hvdtrain.datasets.paths import some_of
 from hvdtrain.datasets.shards.names import TRAIN, VALIDATION, choose_splits
 from hvdtrain.datasets.sources.accounting import unused_parts
 from hvdtrain.datasets.sources.checks import concerns
+from hvdtrain.datasets.sources.column_names import UNNAMED, ColumnNames
 from hvdtrain.datasets.sources.joining import join
 from hvdtrain.datasets.sources.layouts import LAYOUTS
 from hvdtrain.datasets.sources.naming import split_in, split_kind
@@ -22,21 +23,26 @@ from hvdtrain.errors import InputError
 Given = Path | Mapping[str, Path]  # a whole source, or a folder, archive or list for each split
 
 
-def open_source(given: Given, layout: str | None = None, label_base: int | None = None) -> Source:
+def open_source(
+    given: Given, layout: str | None = None, label_base: int | None = None, columns: ColumnNames = UNNAMED
+) -> Source:
     """Lists and labels the images, without decoding any."""
     forget_open_files()
     if not isinstance(given, Path):
-        return _open_splits(given, layout, label_base)
-    whole = open_tree(given)
+        return _open_splits(given, layout, label_base, columns)
+    whole = replace(open_tree(given), given_columns=columns)
     source, tree = _recognise(whole, layout, label_base)
     source = replace(source, left_out=_largest_first([*unused_parts(whole, source), *source.left_out]))
     source = replace(source, reading=source.reading or (str(given), "--layout", source.layout))
     return _checked(source, str(given), None if layout or whole.given_list else tree)
 
 
-def _open_splits(paths: Mapping[str, Path], layout: str | None, label_base: int | None) -> Source:
+def _open_splits(paths: Mapping[str, Path], layout: str | None, label_base: int | None, columns: ColumnNames) -> Source:
     # Absolute, so that a file which both splits reach is seen to be one.
-    trees = {split: replace(open_tree(paths[split].absolute()), given_split=split) for split in sorted(paths)}
+    trees = {
+        split: replace(open_tree(paths[split].absolute()), given_split=split, given_columns=columns)
+        for split in sorted(paths)
+    }
     place = " and ".join(dict.fromkeys(map(str, paths.values())))
     parts = [_only(split, _recognise(tree, layout, label_base)[0], tree) for split, tree in trees.items()]
     source = join(parts[0], parts[1], place) if len(parts) > 1 else parts[0]

@@ -16,6 +16,7 @@ from pathlib import Path
 from hvdtrain.datasets.files import AbsentFile, DiskFile, File, Slice, ZipMember, decompressed, kept_zip, reading
 from hvdtrain.datasets.images import SIGNATURE_BYTES, has_image_signature
 from hvdtrain.datasets.paths import require_existing, require_local
+from hvdtrain.datasets.sources.column_names import UNNAMED, ColumnNames
 from hvdtrain.datasets.sources.naming import LIST_FOLDER, is_unlabelled
 from hvdtrain.errors import InputError
 
@@ -56,6 +57,7 @@ class Tree:
     origin: Path | None = None  # what the user gave
     given_list: str | None = None  # its name here, if that was a list
     given_split: str | None = None  # if it was given as --train or --validation
+    given_columns: ColumnNames = UNNAMED
 
     def matching(self, pattern: str) -> dict[str, File]:
         """The files, at any depth, whose path ends with whole names that match `pattern`, in any letter case."""
