@@ -31,6 +31,7 @@ from hvdtrain.datasets.prepare.workers import RunTasks, local_workers, usable_co
 from hvdtrain.datasets.shards.index import Index, ShardScan, join_scans, save_index
 from hvdtrain.datasets.shards.manifest import Manifest
 from hvdtrain.datasets.shards.names import VALIDATION
+from hvdtrain.datasets.sources.column_names import ColumnNames
 from hvdtrain.datasets.sources.copies import copies_across_splits
 from hvdtrain.datasets.sources.opening import Given, open_source
 from hvdtrain.datasets.sources.source import Sample, Source
@@ -58,6 +59,9 @@ def prepare(
     max_skipped: float = DEFAULT_MAX_SKIPPED,
     layout: str | None = None,
     label_base: int | None = None,
+    path_column: str | None = None,
+    label_column: str | None = None,
+    class_columns: Sequence[str] = (),
     overwrite: bool = False,
     workers: int | None = None,
     run_tasks: RunTasks | None = None,
@@ -67,7 +71,7 @@ def prepare(
     paths = [source] if isinstance(source, Path) else list(source.values())
     _check_arguments(paths, dest, sizes)
     say(f"Listing {' and '.join(map(str, paths))}")
-    found = open_source(source, layout, label_base)
+    found = open_source(source, layout, label_base, ColumnNames(path_column, label_column, class_columns))
     if needs_validation and not val_fraction and VALIDATION not in found.splits:
         val_fraction = usual_validation_share(found)
     found = cut_validation(found, val_fraction, seed) if val_fraction else found

@@ -9,7 +9,7 @@ from hvdtrain.datasets import label_sets
 from hvdtrain.datasets.paths import some_of
 from hvdtrain.datasets.shards.names import TRAIN, VALIDATION
 from hvdtrain.datasets.sources.accounting import HELD_OUT, missing_split
-from hvdtrain.datasets.sources.naming import is_placeholder, split_named
+from hvdtrain.datasets.sources.naming import is_placeholder, means_no_label, split_named
 from hvdtrain.datasets.sources.source import Source
 
 _LARGE_SHARE = 0.25
@@ -73,6 +73,12 @@ def _about_names(source: Source) -> Iterator[Concern]:
         yield Concern(
             f"{some_of(places)} is read as a class, but sounds like a place where images are kept.",
             refuses=2 * len(places) >= len(names),
+        )
+    if unlabelled := list(filter(means_no_label, names)):
+        yield Concern(
+            f"{some_of(unlabelled)} is read as a class, but labelling tools put images with no label there. If it is "
+            "no class, take it out of the set.",
+            refuses=True,
         )
     alike = defaultdict(list)
     for name in names:
