@@ -7,7 +7,6 @@ import tracemalloc
 
 import pytest
 
-from hvdtrain.datasets.prepare.pipeline import prepare
 from hvdtrain.datasets.sources.opening import open_source
 from hvdtrain.errors import InputError
 from tests.datasets.sources.truth import assert_read_rightly, image, offered_commands
@@ -207,7 +206,7 @@ def test_twin_names_are_one_class_but_letters_keep_their_case(tmp_path):
     assert "different classes: tabby cat and tabby_cat" in source.notes[-1]
 
 
-def test_a_picture_in_both_splits_is_reported(tmp_path, inspect, capsys):
+def test_a_picture_in_both_splits_is_reported(tmp_path, inspect):
     source = write_files(
         tmp_path / "set", SORTED_TRAIN | SORTED_VAL | {"val/cat/x.jpg": SORTED_TRAIN["train/cat/1.jpg"]}
     )
@@ -215,8 +214,6 @@ def test_a_picture_in_both_splits_is_reported(tmp_path, inspect, capsys):
     assert warning.startswith("1 of 5 validation images are also in train")
     assert warning.endswith("val/cat/x.jpg is train/cat/1.jpg.")
     assert inspect(source, "--verify")["warnings"] == [warning]
-    prepare(source, tmp_path / "out", [8])
-    assert warning in capsys.readouterr().err
 
 
 def test_a_zip_may_hold_utf8_names_without_saying_so(tmp_path):

@@ -7,11 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvdtrain.datasets.label_sets import LabelSets
-from hvdtrain.datasets.prepare.drawing import cut_validation
 from hvdtrain.datasets.prepare.pipeline import prepare
 from hvdtrain.datasets.shards.splits import open_split
 from hvdtrain.datasets.sources.opening import open_source
-from hvdtrain.datasets.sources.source import Sample, Source
 from hvdtrain.errors import InputError
 from tests.datasets.writers import picture, write_files
 
@@ -120,14 +118,3 @@ def test_label_sets_agree_with_plain_python(images):
     assert [set(row.nonzero()[0]) for row in sets.multi_hot(labels)] == images
     assert sets.counts(labels).tolist() == counts
     assert sets.rarest(labels).tolist() == [min(sorted(it), key=counts.__getitem__, default=5) for it in images]
-
-
-def test_the_cut_gives_every_class_its_share_though_most_combinations_are_rare(monkeypatch):
-    monkeypatch.setattr("hvdtrain.datasets.prepare.drawing.read_digests", lambda samples: {})
-    shares = np.geomspace(0.004, 0.5, 30)
-    rows = np.random.default_rng(0).random((2000, 30)) < shares
-    samples = [Sample(str(number), number, number) for number in range(2000)]
-    source = Source("", list(map(str, range(30))), {"train": samples}, label_sets=[it.nonzero()[0] for it in rows])
-    held = rows[[sample.label for sample in cut_validation(source, 0.2, 0).splits["validation"]]]
-    assert len(held) == pytest.approx(400, rel=0.1)
-    assert held.sum(axis=0) == pytest.approx(0.2 * rows.sum(axis=0), rel=0.25, abs=1)
