@@ -1,6 +1,7 @@
 """Reads text as editors, Windows and spreadsheets save it."""
 
 import logging
+import re
 from pathlib import Path
 
 from bs4 import UnicodeDammit
@@ -8,12 +9,27 @@ from bs4 import UnicodeDammit
 from hvdtrain.errors import InputError
 
 logging.getLogger("bs4.dammit").disabled = True  # it takes an empty file for one that it could not decode
+# What Western text in Windows-1252 does not hold: UTF-8, a word in another script, or one of Mac Roman's accents.
+_NOT_WINDOWS_1252 = re.compile(
+    rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}|[\x80-\xff]{4}"
+    rb"|(?<![A-Za-z\x80-\xff])[\x80-\xff]{2,3}(?![A-Za-z\x80-\xff])|[a-z][\x87-\x8f\x9f]"
+)
 
 
-def decode_text(raw: bytes) -> str:
-    """By its byte-order mark, else UTF-8, else Windows-1252; every kind of line end becomes a line feed."""
-    text = UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252", "latin-1"]).unicode_markup or ""
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+def decode_text(raw: bytes, place: object = "the text") -> str:
+    """Decodes by the byte-order mark, else as UTF-8, else as Windows-1252. Every line end becomes a line feed.
+
+    Almost any bytes decode as Windows-1252, so text that would be garbled by it is refused.
+    """
+    decoded = UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252", "latin-1"])
+    encoding = decoded.original_encoding or "utf-8"
+    if encoding == "latin-1" or (encoding == "windows-1252" and _NOT_WINDOWS_1252.search(raw)):
+        line = raw.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+        raise InputError(
+            f"{place}, line {line}: has a byte that is not UTF-8, and the file is not in Windows-1252 either. "
+            "Correct that line, or save the file as UTF-8."
+        )
+    return (decoded.unicode_markup or "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
 def read_text(path: Path, max_bytes: int) -> str:
@@ -24,4 +40,4 @@ def read_text(path: Path, max_bytes: int) -> str:
         raise InputError(f"{path}: cannot be read: {error.strerror}.") from error
     if len(raw) > max_bytes:
         raise InputError(f"{path}: is larger than the limit of {max_bytes:,} bytes. Is it the right file?")
-    return decode_text(raw)
+    return decode_text(raw, path)
