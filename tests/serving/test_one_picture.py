@@ -11,8 +11,7 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
-from hvdtrain.datasets.prepare.pipeline import prepare
-from hvdtrain.datasets.shards.splits import open_split
+from hvdtrain.datasets.prepare.resizing import resize_to_all
 from hvdtrain.input.decoding import draw_crop
 from hvdtrain.models.pretrained import Pretrained
 from hvdtrain.models.registry import build_model
@@ -151,13 +150,11 @@ def colours_behind(probabilities):
 def paths(tmp_path_factory):
     """For each of the four, a function from a kind's name to the quarters that it sees."""
     root = tmp_path_factory.mktemp("kinds")
-    files = {name: root / "source/train" / name / "picture.jpg" for name in KINDS}
+    files = {name: root / name for name in KINDS}
     for name, file in files.items():
-        file.parent.mkdir(parents=True)
         file.write_bytes(KINDS[name].encoded)
-    prepare(root / "source", root / "data", [SIDE])
-    split = open_split(root / "data", str(SIDE), "train")
-    stored = dict(zip((split.class_names[it] for it in split.labels), split.read(np.arange(split.count)), strict=True))
+    # Each by itself, since the deep images of one set share their white.
+    stored = {name: resize_to_all(kind.encoded, [SIDE])[0].content for name, kind in KINDS.items()}
 
     unit = Normalisation((0, 0, 0), (255, 255, 255))
     spec = ModelSpec("tests.serving.test_one_picture:quarter_means", tuple("abcdefghijklm"), (SIDE, SIDE, 3), unit)
