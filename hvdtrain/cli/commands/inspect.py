@@ -11,6 +11,7 @@ from hvdtrain.datasets.census import Census
 from hvdtrain.datasets.paths import some_of
 from hvdtrain.datasets.prepare.settings import given_source
 from hvdtrain.datasets.shards.names import TRAIN, VALIDATION
+from hvdtrain.datasets.sources.column_names import ColumnNames
 from hvdtrain.datasets.sources.opening import Given, open_source
 from hvdtrain.errors import EXIT_DONE, InputError
 from hvdtrain.flags import path
@@ -48,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _inspect_shards(args: argparse.Namespace) -> tuple[Census, Samples] | None:
-    if args.layout or not args.path or not (folders := inspection.find_shard_folders(args.path)):
+    if args.layout or any(_columns(args)) or not args.path or not (folders := inspection.find_shard_folders(args.path)):
         return None
     if args.verify:
         _refuse(inspection.verify_shards(folders), args)
@@ -60,13 +61,17 @@ def _inspect_source(given: Given, args: argparse.Namespace) -> tuple[Census, Sam
     place = args.path or args.train or args.validation
     if args.preview:
         raise InputError(f"{place}: --preview shows what training reads. Run `hvdtrain prepare`, and give its DEST.")
-    source = open_source(given, args.layout, args.label_base)
+    source = open_source(given, args.layout, args.label_base, _columns(args))
     if args.list and args.list not in source.splits:
         raise InputError(f"{place}: has no {args.list!r} split, only {some_of(source.splits)}.")
     faults, digests = inspection.verify_source(source) if args.verify else ([], None)
     _refuse(faults, args)
     samples = [(sample.name, sample.label) for sample in source.splits.get(args.list, [])]
     return inspection.census_of_source(source, digests), samples
+
+
+def _columns(args: argparse.Namespace) -> ColumnNames:
+    return ColumnNames(args.path_column, args.label_column, args.class_columns or ())
 
 
 def _refuse(faults: list[str], args: argparse.Namespace) -> None:

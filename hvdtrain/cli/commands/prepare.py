@@ -18,13 +18,14 @@ from hvdtrain.datasets.prepare.settings import CONVERTERS, given_source, sizes_f
 from hvdtrain.datasets.prepare.workers import RunTasks, local_workers
 from hvdtrain.datasets.shards.manifest import MANIFEST_NAME
 from hvdtrain.datasets.shards.names import TRAIN, VALIDATION
+from hvdtrain.datasets.sources.column_names import ColumnNames
 from hvdtrain.datasets.sources.layouts import LAYOUTS
 from hvdtrain.datasets.sources.readings import Doubt
 from hvdtrain.errors import EXIT_DONE, InputError
 from hvdtrain.flags import path
 from hvdtrain.strategy.loading import load_table
 
-_SET_BY_A_READING = ("source", "path", "dest", "layout", TRAIN, VALIDATION)
+_SET_BY_A_READING = ("source", "path", "dest", "layout", TRAIN, VALIDATION, *ColumnNames._fields)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,6 +65,12 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{split}", type=Path, metavar="PATH", help=f"the {split} folder, archive or list")
     parser.add_argument("--layout", choices=list(LAYOUTS), metavar="NAME", help="%(choices)s (default: recognised)")
     parser.add_argument("--label_base", type=int, choices=(0, 1), help="the stored label of the first class")
+    for name, metavar, meaning in (
+        ("path_column", "COLUMN", "a list's column of paths: its heading, or its number from 1"),
+        ("label_column", "COLUMN", "likewise its column of labels"),
+        ("class_columns", "A,B", "or its columns of 0 and 1, one for each class"),
+    ):
+        parser.add_argument(f"--{name}", type=CONVERTERS[name], metavar=metavar, help=meaning)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
@@ -108,6 +115,9 @@ def _prepare(args: argparse.Namespace, run_tasks: RunTasks | None) -> None:
             max_skipped=args.max_skipped,
             layout=args.layout,
             label_base=args.label_base,
+            path_column=args.path_column,
+            label_column=args.label_column,
+            class_columns=args.class_columns or (),
             overwrite=args.overwrite,
             workers=args.workers,
             run_tasks=run_tasks,

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from hvdtrain.datasets.files import File
 from hvdtrain.datasets.left_out import LeftOut
 from hvdtrain.datasets.shards.names import is_shard
-from hvdtrain.datasets.sources.naming import is_held_out, split_in, split_kind
+from hvdtrain.datasets.sources.naming import LIST_FOLDER, is_held_out, split_in, split_kind, split_named
 from hvdtrain.datasets.sources.source import Source
-from hvdtrain.datasets.sources.trees import ARCHIVE_SUFFIX, Tree
+from hvdtrain.datasets.sources.trees import ARCHIVE_SUFFIX, LIST_SUFFIX, Tree, has_image_suffix
 from hvdtrain.errors import InputError
 
 HELD_OUT = "a test or prediction split, which is used only if it has labels and there is no validation split"
@@ -30,13 +30,17 @@ _MOST_NAMED_IN_A_FOLDER = 10
 
 def unused_parts(tree: Tree, source: Source) -> list[LeftOut]:
     """With paths from the tree's root, and the most images first."""
-    used = _with_containers([*source.consulted, *(s.file for samples in source.splits.values() for s in samples)])
+    listed = {sample.file for samples in source.splits.values() for sample in samples}
+    used = _with_containers([*source.consulted, *listed])
     unused = {name: file for name, file in tree.files.items() if file not in used}
     if not unused:
         return []
     busy = {""}
     for folder in {posixpath.dirname(name) for name in tree.files if name not in unused}:
         busy.update(_folders_down_to(folder))
+    if tree.given_list:  # it may lie in a working folder, among things that have nothing to do with it
+        homes = {posixpath.dirname(name).partition("/")[0] for name, file in tree.files.items() if file in listed}
+        unused = {name: file for name, file in unused.items() if _belongs_to_list(name, homes)}
     images = Tree(tree.place, unused, []).images()
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for name, file in unused.items():
@@ -58,6 +62,15 @@ def missing_split(part: LeftOut, source: Source) -> str | None:
     """The split that an unopened archive is named for, if the source has none such."""
     split = split_kind(split_in(posixpath.basename(part.path.rstrip("/"))))
     return split if part.why == PACKED and not is_held_out(part.path) and split not in source.splits else None
+
+
+def _belongs_to_list(name: str, homes: set[str]) -> bool:
+    """Whether a file is an image in the top folders of the listed ones, or another split's list or images."""
+    folder, base = posixpath.split(name)
+    top = folder.partition("/")[0]
+    if has_image_suffix(base):
+        return top in homes or split_named(top) is not None
+    return bool(re.search(f"{LIST_SUFFIX}$", base) and split_in(base) and (not folder or LIST_FOLDER.fullmatch(folder)))
 
 
 def _with_containers(files: Iterable[File]) -> set[File]:

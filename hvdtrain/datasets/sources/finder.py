@@ -7,6 +7,7 @@ import posixpath
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from hvdtrain.datasets.files import AbsentFile, DiskFile, File
 from hvdtrain.datasets.paths import some_of
@@ -35,9 +36,9 @@ class Finder:
         if not 0 < len(listed) <= _LONGEST_PATH:
             return None
         found = self._find(listed, normal_name(listed), folder, split)
-        if not found and "\\" in listed and "/" in listed:
-            return self._find(listed, normal_name(listed.replace("\\", "/")), folder, split)
-        return found
+        # An address may hold the path, as in Label Studio's /data/local-files/?d=my%20cat.jpg.
+        plain = unquote(listed.replace("\\", "/").rpartition("?d=")[2].partition("?")[0])
+        return found or (self._find(plain, normal_name(plain), folder, split) if plain not in ("", listed) else None)
 
     def _find(self, listed: str, path: str, folder: str, split: str | None) -> Found | None:
         files = self._tree.files
@@ -49,14 +50,11 @@ class Finder:
         if self._on_disk and listed.startswith(("/", "..")):
             outside = str(Path(self._tree.place, folder, listed))
             if os.path.isfile(outside):  # noqa: PTH113  (a Path raises for a name that is too long)
-                return self._inside(outside) or Found(DiskFile(outside), path)
+                name = os.path.relpath(outside, self._tree.place)
+                return Found(files[name], name) if name in files else Found(DiskFile(outside), path)
         if by_split := self._ending_with(path.lower()):
             return self._choose(listed, by_split, split_kind(split))
         return self._at_end_of(path.lower())
-
-    def _inside(self, path: str) -> Found | None:
-        name = os.path.relpath(path, self._tree.place)
-        return Found(self._tree.files[name], name) if name in self._tree.files else None
 
     def _choose(self, listed: str, by_split: dict[str | None, list[str]], split: str | None) -> Found:
         preferred = [kind for kind in (split, _STAND_INS.get(split, split)) if kind in by_split]

@@ -1,21 +1,24 @@
 """From what the user gave to a source that has been recognised, accounted for and checked."""
 
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from hvdtrain.datasets.files import forget_open_files
+from hvdtrain.datasets.label_sets import LAYOUT as MULTI_LABEL
 from hvdtrain.datasets.left_out import LeftOut
 from hvdtrain.datasets.paths import some_of
 from hvdtrain.datasets.shards.names import TRAIN, VALIDATION, choose_splits
 from hvdtrain.datasets.sources.accounting import unused_parts
-from hvdtrain.datasets.sources.checks import concerns
+from hvdtrain.datasets.sources.checks import Concern, concerns
 from hvdtrain.datasets.sources.column_names import UNNAMED, ColumnNames
 from hvdtrain.datasets.sources.joining import join
 from hvdtrain.datasets.sources.layouts import LAYOUTS
+from hvdtrain.datasets.sources.layouts.tag_folders import images_in_several_classes
 from hvdtrain.datasets.sources.naming import split_in, split_kind
-from hvdtrain.datasets.sources.readings import Doubt, Reading, outright
+from hvdtrain.datasets.sources.readings import Doubt, FlagDoubt, Reading, as_word, outright
 from hvdtrain.datasets.sources.source import Source
 from hvdtrain.datasets.sources.trees import ARCHIVE_SUFFIX, Tree, open_tree
 from hvdtrain.errors import InputError
@@ -28,13 +31,37 @@ def open_source(
 ) -> Source:
     """Lists and labels the images, without decoding any."""
     forget_open_files()
-    if not isinstance(given, Path):
+    if columns.label_column and columns.class_columns:
+        raise InputError("give either --label_column or --class_columns.")
+    try:
+        if isinstance(given, Path):
+            return _open_whole(given, layout, label_base, columns)
         return _open_splits(given, layout, label_base, columns)
+    except Doubt as doubt:
+        raise Doubt(doubt.cause, (_completed(it, doubt, given, layout, columns) for it in doubt.readings)) from doubt
+
+
+def _completed(reading: Reading, doubt: Doubt, given: Given, layout: str | None, columns: ColumnNames) -> Reading:
+    """Adds what the user has already said, so that the command runs as it stands."""
+    is_about_flags = isinstance(doubt, FlagDoubt)
+    if "--layout" not in reading and layout and (is_about_flags or layout == MULTI_LABEL):
+        reading = (*reading, "--layout", layout)
+    return (*(_words_for(given) if is_about_flags else ()), *reading, *columns.flags())
+
+
+def _words_for(given: Given) -> Reading:
+    if isinstance(given, Path):
+        return (as_word(given),)
+    return tuple(word for split in sorted(given) for word in (f"--{split}", as_word(given[split])))
+
+
+def _open_whole(given: Path, layout: str | None, label_base: int | None, columns: ColumnNames) -> Source:
     whole = replace(open_tree(given), given_columns=columns)
     source, tree = _recognise(whole, layout, label_base)
+    _refuse_idle_columns([source], columns, given)
     source = replace(source, left_out=_largest_first([*unused_parts(whole, source), *source.left_out]))
-    source = replace(source, reading=source.reading or (str(given), "--layout", source.layout))
-    return _checked(source, str(given), None if layout or whole.given_list else tree)
+    source = replace(source, reading=source.reading or (as_word(given), "--layout", source.layout))
+    return _checked(source, given, layout, None if layout or whole.given_list else tree)
 
 
 def _open_splits(paths: Mapping[str, Path], layout: str | None, label_base: int | None, columns: ColumnNames) -> Source:
@@ -43,15 +70,28 @@ def _open_splits(paths: Mapping[str, Path], layout: str | None, label_base: int 
         split: replace(open_tree(paths[split].absolute()), given_split=split, given_columns=columns)
         for split in sorted(paths)
     }
-    place = " and ".join(dict.fromkeys(map(str, paths.values())))
     parts = [_only(split, _recognise(tree, layout, label_base)[0], tree) for split, tree in trees.items()]
-    source = join(parts[0], parts[1], place) if len(parts) > 1 else parts[0]
+    _refuse_idle_columns(parts, columns, paths)
+    source = join(parts[0], parts[1], _place(paths)) if len(parts) > 1 else parts[0]
     unused = [
         replace(part, path=f"{tree.place}/{part.path}")
         for tree in trees.values()
         for part in unused_parts(tree, source)
     ]
-    return _checked(replace(source, left_out=_largest_first([*unused, *source.left_out])), place, None)
+    return _checked(replace(source, left_out=_largest_first([*unused, *source.left_out])), paths, layout, None)
+
+
+def _place(given: Given) -> str:
+    return str(given) if isinstance(given, Path) else " and ".join(dict.fromkeys(map(str, given.values())))
+
+
+def _refuse_idle_columns(parts: Sequence[Source], columns: ColumnNames, given: Given) -> None:
+    takers = ("list-files", MULTI_LABEL, *(() if columns.class_columns else ("parquet", "webdataset")))
+    if any(columns) and not any(part.layout in takers for part in parts):
+        raise InputError(
+            f"{_place(given)}: is read as {parts[0].layout}, and has no list with the columns of "
+            f"{shlex.join(columns.flags())}. Give the list itself, or leave that out."
+        )
 
 
 def _only(split: str, source: Source, tree: Tree) -> Source:
@@ -97,27 +137,44 @@ def _unknown(whole: Tree, tree: Tree, layout: str | None) -> InputError:
         if tree.images()
         else f"Give the folder or archive that holds train/ and val/, or one of: {', '.join(LAYOUTS)}."
     )
+    if layout == "webdataset" or tree.matching(r"[^/]*\d\.(?:tar|tgz|tar\.gz)"):
+        fix += " Tar shards need a <key>.cls for each image, or a <key>.json with `label` or the --label_column."
     cause = f"{whole.origin}: is not a data set in {'the layout ' + layout if layout else 'a known layout'}."
     return Doubt(f"{cause} It holds {held}. {fix}", [_by_names(tree)] if not tree.given_split else [])
 
 
-def _checked(source: Source, place: str, guessed_in: Tree | None) -> Source:
+def _checked(source: Source, given: Given, layout: str | None, guessed_in: Tree | None) -> Source:
     """`guessed_in` is None where the user has said how to read the source. Most concerns are then warnings."""
+    place = _place(given)
     if source.label_sets is not None and len(source.class_names) < 2:
         raise InputError(
             f"{place}: has one class ({some_of(source.class_names)}), and multi-label data needs two. For a yes or no, "
             "give the other images a label too, and leave out --layout."
         )
-    found = list(concerns(source))
+    found = [*concerns(source), *_about_copies_in_classes(source)]
     for concern in found:
         if concern.spoils_validation:
             train_alone = (*source.reading[:2], *(() if source.label_sets is None else ("--layout", source.layout)))
             raise Doubt(f"{place}: {concern.text}", [train_alone] if source.reading[0] == "--train" else [])
     for concern in found:
+        if concern.refuses and concern.other_layout and not layout:  # naming the splits does not settle this
+            raise FlagDoubt(
+                f"{place}: {concern.text}", [("--layout", it) for it in (concern.other_layout, source.layout)]
+            )
         if concern.refuses and guessed_in:
-            other = [(place, "--layout", concern.other_layout)] if concern.other_layout else []
-            raise Doubt(f"{place}: {concern.text}", [*other, source.reading, *_other_readings(source, guessed_in)])
+            raise Doubt(f"{place}: {concern.text}", [source.reading, *_other_readings(source, guessed_in)])
     return replace(source, notes=[*source.notes, *(concern.text for concern in found)])
+
+
+def _about_copies_in_classes(source: Source) -> Iterator[Concern]:
+    if source.layout == "class-folders" and (groups := images_in_several_classes(source)):
+        yield Concern(
+            f"{len(groups):,} images lie in several classes, with the same name and bytes: "
+            f"{some_of((sample.name for sample in groups[0]), 3)}. They may have several labels, or be "
+            "copied by mistake.",
+            refuses=True,
+            other_layout=MULTI_LABEL,
+        )
 
 
 def _other_readings(source: Source, tree: Tree) -> Iterator[Reading]:

@@ -25,7 +25,16 @@ class Doubt(InputError):
         return "\n  ".join([f"{self.cause} Say what you mean:", *lines])
 
 
+class FlagDoubt(Doubt):
+    """Its readings are only flags, which `open_source` puts after the words for the source."""
+
+
+def as_word(path: object) -> str:
+    """Keeps a path from being read as a flag."""
+    return f"./{path}" if str(path).startswith("-") else str(path)
+
+
 def outright(place: str, paths: Mapping[str, str]) -> Reading:
     """The reading that gives each split a path, relative to `place`."""
-    place = f"./{place}" if place.startswith("-") else place
+    place = as_word(place)
     return tuple(word for split in sorted(paths) for word in (f"--{split}", f"{place}/{paths[split]}".rstrip("/")))

@@ -158,6 +158,8 @@ def test_an_offered_prepare_keeps_the_other_flags(tmp_path, cli, refusal):
         ),
         (folders("train/{c}/{n}.jpg", TRAIN, ["cat"]), "all its images would be of one class, cat"),
         (folders("{c}/{n}.jpg", TRAIN, ["part1", "part2"]), "sounds like a place where images are kept"),
+        (folders("{c}/{n}.jpg", TRAIN, ["cat", "dog", "no_label"]), "put images with no label there"),
+        (flat("img", TRAIN) | {"train.csv": "file,cat,Unlabeled\n0.jpg,1,0\n1.jpg,0,1\n"}, "with no label there"),
         (flat("img", TRAIN) | {"train.csv": "file,cat,dog\n0.jpg,1,1\n1.jpg,0,1\n"}, "line 2: marks several classes"),
         (flat("img", TRAIN) | {"train.csv": "file,label\n0.jpg,fish,water\n1.jpg,dog\n"}, "line 2: has more cells"),
         (flat("img", TRAIN) | {"train.csv": '0.jpg,"fish,water"\n1.jpg,dog\n'}, "look like several in one"),

@@ -7,6 +7,7 @@ import pytest
 from hvdtrain.datasets.images import decode_rgb
 from hvdtrain.datasets.prepare.pipeline import prepare
 from hvdtrain.datasets.shards.splits import open_split
+from hvdtrain.datasets.sources.column_names import ColumnNames
 from hvdtrain.datasets.sources.layouts import LAYOUTS
 from hvdtrain.datasets.sources.opening import open_source
 from hvdtrain.datasets.sources.trees import list_images
@@ -74,7 +75,7 @@ def test_class_folders_as_people_keep_them(tmp_path):
 
 
 def test_class_folders_without_splits_are_train(tmp_path):
-    source = open_source(write_files(tmp_path, {"dog/1.jpg": picture(0), "cat/1.jpg": picture(0), "docs/a.txt": "a"}))
+    source = open_source(write_files(tmp_path, {"dog/1.jpg": picture(1), "cat/1.jpg": picture(0), "docs/a.txt": "a"}))
     assert (list(source.splits), labels_by_name(source)) == (["train"], {"cat/1.jpg": 0, "dog/1.jpg": 1})
 
 
@@ -218,3 +219,23 @@ def test_list_images_takes_files_as_given_and_searches_folders(tmp_path):
     write_files(tmp_path, files)
     found = list_images([tmp_path / "one.dat", tmp_path / "more"])
     assert found == [tmp_path / name for name in ("one.dat", "more/b.png", "more/deep/a")]
+
+
+def test_webdataset_labels_may_be_fields_of_json_files(tmp_path):
+    members = {}
+    for n, pet in enumerate(["dog", "cat"]):
+        members |= {f"{n}.jpg": picture(n), f"{n}.json": f'{{"label": {n}, "pet": "{pet}", "score": 0.5}}'.encode()}
+    write_files(tmp_path, {"train-000.tar": writers.tar_of(members)})
+    for given in tmp_path, tmp_path / "train-000.tar":
+        assert [sample.label for sample in open_source(given).splits["train"]] == [0, 1]
+    named = open_source(tmp_path, columns=ColumnNames(label_column="pet"))
+    assert [named.class_names[sample.label] for sample in named.splits["train"]] == ["dog", "cat"]
+    for field, cause in ("score", "not a whole number or a name"), ("kind", r"Tar shards need a <key>\.cls"):
+        with pytest.raises(InputError, match=cause):
+            open_source(tmp_path, columns=ColumnNames(label_column=field))
+
+
+def test_parquet_columns_may_be_named(tmp_path):
+    writers.parquet(tmp_path, image="scan", label="coarse_label")
+    source = open_source(tmp_path, columns=ColumnNames("scan", "coarse_label"))
+    assert sorted(sample.label for sample in source.splits["train"]) == sorted(LABELS["train"])

@@ -39,6 +39,14 @@ def test_lists_as_people_save_them(tmp_path, content):
         ("a b.jpg;cat\n0.jpg;#N/A\n", "line 2: the label #N/A"),
         ("a b.jpg;1\n0.jpg;1.5\n", "line 2: the label '1.5' is not a whole number"),
         ("a b.jpg;1\n0.jpg;1,000\n", "line 2: the label '1,000' is not a whole number"),
+        ("a b.jpg;0.25\n0.jpg;7.5\n", "line 1: the label '0.25' .* Regression is not supported"),
+        ("a b.jpg;1\n0.jpg;-1\n", "has the labels 1 and -1"),
+        ("a b.jpg;1\n0.jpg;-2\n", "line 2: the label '-2' is not a whole number of at least 0"),
+        *(
+            (f"a b.jpg;cat\né,1.jpg;dog\n0.jpg;{mark}\n", "line 3: the label .* stands for no label")
+            for mark in ("-1", "-1.0", "nan", "NA", "<NA>", "NULL", "\\N")
+        ),
+        ('a b.jpg;cat\n0.jpg;{"choices": ["cat", "dog"]}\n', "line 2: marks several classes"),
         ("file;label;split\na b.jpg;1;later\n", "line 2: the split 'later'"),
         ("gone.jpg;1\n", "has no line with the path of an existing image"),
     ],
@@ -59,6 +67,21 @@ def test_row_numbers_and_labels_do_not_pass_for_numbered_images(tmp_path, conten
     images = {f"images/{number}.jpg": picture(min(number, 2)) for number in range(4)}
     samples = open_source(write_files(tmp_path, images | {"labels.csv": content})).splits["train"]
     assert [class_shown(sample.file.read()) for sample in samples] == [sample.label for sample in samples]
+
+
+def test_a_class_list_may_say_that_na_is_a_class(tmp_path):
+    write_files(tmp_path, IMAGES | {"train.csv": "a b.jpg;EU\n0.jpg;NA\n", "classes.txt": "EU\nNA\n"})
+    assert open_source(tmp_path).class_names == ["EU", "NA"]
+
+
+def test_a_list_given_by_name_accounts_only_for_what_belongs_to_it(tmp_path):
+    others = {"holiday/x.jpg": picture(0), "cover.png": picture(0), "run/log.json": "{}", "a.zip": "", "val.csv": ""}
+    write_files(tmp_path, IMAGES | others | {"mine.csv": "file;label;fold\na b.jpg;cat;1\n0.jpg;dog;2\n"})
+    assert [part.path for part in open_source(tmp_path / "mine.csv").left_out] == [
+        "images/é,1.jpg",
+        "val.csv",
+        "mine.csv",
+    ]
 
 
 def test_folders_do_not_stand_in_for_a_broken_table_of_labels(tmp_path):

@@ -44,6 +44,9 @@ def read(folder, files):
         ("image,cat,sea lion,train\na b,1,1,0\nc,0,0,1\nd,0,0,0\n", SEA_LION),
         ("image,cat,sea lion,train\na b,1,1,\nc,,,1\nd,,,\n", SEA_LION),
         ("image,cat,sea lion,train\n-,-,-,-\na b,1,1,0\nc,0,0,1\nd,0,0,0\n", SEA_LION),
+        ('file\tpick\na b.jpg\t{"choices": ["c\\u0061t", "sea lion"]}\nc.jpg\ttrain\nd.jpg\n', SEA_LION),
+        ("file,tag1,tag2\na b.jpg,cat,sea lion\nc.jpg,train,\nd.jpg,,\n", SEA_LION),
+        ("file,label,dark\na b.jpg,cat,0\na b.jpg,sea lion,0\nc.jpg,train,1\nd.jpg,,0\n", SEA_LION),
         ("a b.jpg,cat,train\nc.jpg,dog\nd.jpg\n", CAT),
         ("image_name,tags\na b,cat train\nc,dog\nd,\n", CAT),
         ("a b.jpg cat train\nc.jpg  dog\nd.jpg\n", CAT),
@@ -64,16 +67,41 @@ def test_lists_of_several_labels_as_people_write_them(tmp_path, content, expecte
     [
         ("c.jpg,1|2\nd.jpg,3|cat\n", "line 2: the label 'cat' is not a whole number"),
         ("c.jpg 1 -1 1\nd.jpg -1 1 1\n", "line 1: has the label -1"),
-        ("file,cat,dog\nc.jpg,1,-1\nd.jpg,0,1\n", "make every cell 0 or 1"),
-        ("file,label1,label2\n" + "c.jpg,1,0\n" * 3 + "d.jpg,0,NA\n", "the row of d.jpg has 'NA' under label2"),
+        ("file,cat,dog\nc.jpg,1,-1\nd.jpg,0,1\n", "line 2: has '-1' under dog"),
+        ("file,label1,label2\n" + "c.jpg,1,0\n" * 3 + "d.jpg,0,NA\n", "line 5: has 'NA' under label2"),
         ("c.jpg 1 0 0\nd.jpg 0 1\n", "line 1: seems to have a 0 or 1 for each class"),
         ("c.jpg,cat\nd.jpg,\n", "needs two"),
+        ("c.jpg,cat|dog\nd.jpg,nan\n", "line 2: the label nan stands for no label"),
+        ('c.jpg;{"cat": 1, "dog": 0}\nd.jpg;cat\n', "line 1: .* is not a plain list of labels"),
+        ('c.jpg;[{"taxonomy": [["pet", "cat"]]}]\nd.jpg;cat\n', "line 1: .* is not a plain list of labels"),
+        ("id,label,Confidence\nc,cat,1\nd,dog,0\n", "line 3: Confidence may say that this row's label does not"),
+        ("id,label,seen\nc,cat,present\nc,dog,absent\nd,dog,present\n", "line 3: seen may say"),
+        ("id,label,truth\nc,cat,-1\nc,dog,1\nd,dog,1\n", "line 2: truth may say"),
         ("file,cat,dog\nc.jpg,0,0\nd.jpg,0,0\n", "gives no image a label"),
     ],
 )
 def test_a_doubtful_list_is_refused(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause):
         read(tmp_path, {"train.csv": content})
+
+
+def test_a_single_choice_keeps_its_spaces_beside_lists_of_choices(tmp_path):
+    found = read(tmp_path, {"train.csv": 'c.jpg\t{"choices": ["cat", "dog"]}\nd.jpg\tsea lion\n'})
+    assert labels_in(found) == {"c": ["cat", "dog"], "d": ["sea lion"]}
+
+
+def test_class_folders_may_hold_a_copy_for_each_label(tmp_path):
+    files = {"cat/c.jpg": picture(0), "dog/c.jpg": picture(0), "dog/d.jpg": picture(1), "no_label/e.jpg": picture(2)}
+    source = open_source(write_files(tmp_path, files), "multi-label")
+    assert (labels_in(source), source.left_out) == ({"c": ["cat", "dog"], "d": ["dog"], "e": []}, [])
+    with pytest.raises(InputError, match=r"(?s)cat/c\.jpg, dog/c\.jpg.*--layout multi-label"):
+        open_source({"train": tmp_path})
+
+
+def test_labels_that_look_like_several_are_refused_in_a_named_list_too(tmp_path):
+    write_files(tmp_path, IMAGES | {"mine.csv": "c.jpg,cat|dog\nd.jpg,dog\n"})
+    with pytest.raises(InputError, match=r"mine\.csv --layout multi-label"):
+        open_source(tmp_path / "mine.csv")
 
 
 def test_splits_named_outright_share_their_classes(tmp_path):

@@ -13,6 +13,7 @@ from hvdtrain.datasets.sources.layouts import (
     list_files,
     parquet,
     records,
+    tag_folders,
     tiny_imagenet,
     webdataset,
 )
@@ -20,6 +21,11 @@ from hvdtrain.datasets.sources.source import Source
 from hvdtrain.datasets.sources.trees import Tree
 
 Reader = Callable[[Tree, int | None], Source | None]  # the second argument is --label_base
+
+
+def _read_multi_label(tree: Tree, label_base: int | None) -> Source | None:
+    return list_files.read_multi_label(tree, label_base) or tag_folders.read(tree, label_base)
+
 
 # Tried in this order: the more specific a layout's marks, the earlier.
 LAYOUTS: dict[str, Reader] = {
@@ -36,5 +42,5 @@ LAYOUTS: dict[str, Reader] = {
     "list-files": list_files.read,
     "class-folders": class_folders.read,
     "leaf-folders": class_folders.read_leaves,  # only on request: class-folders takes the same trees
-    label_sets.LAYOUT: list_files.read_multi_label,  # only on request: list-files takes the same trees
+    label_sets.LAYOUT: _read_multi_label,  # only on request: list-files and class-folders take the same trees
 }

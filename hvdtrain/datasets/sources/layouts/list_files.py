@@ -3,19 +3,20 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 
 from hvdtrain.datasets.files import AbsentFile
+from hvdtrain.datasets.left_out import LeftOut
 from hvdtrain.datasets.paths import some_of
 from hvdtrain.datasets.shards.names import SPLIT_WORDS, TRAIN, VALIDATION, choose_splits
 from hvdtrain.datasets.sources.class_names import class_key
 from hvdtrain.datasets.sources.finder import Finder
 from hvdtrain.datasets.sources.joining import join
 from hvdtrain.datasets.sources.layouts.class_folders import has_classes, read_folders, split_folders
-from hvdtrain.datasets.sources.layouts.list_label_sets import to_multi_label_source
-from hvdtrain.datasets.sources.layouts.list_labels import folder_of, to_source
-from hvdtrain.datasets.sources.layouts.list_rows import ImageList, NoImageList, Row, read_list
+from hvdtrain.datasets.sources.layouts.list_labels import folder_of, to_multi_label_source, to_source
+from hvdtrain.datasets.sources.layouts.list_rows import ImageList, Row, read_list
+from hvdtrain.datasets.sources.layouts.list_table import NoImageList
 from hvdtrain.datasets.sources.naming import (
     LIST_FOLDER,
     TEST,
@@ -25,7 +26,7 @@ from hvdtrain.datasets.sources.naming import (
     split_kind,
     split_named,
 )
-from hvdtrain.datasets.sources.readings import Doubt, Reading, outright
+from hvdtrain.datasets.sources.readings import Doubt, FlagDoubt, Reading, outright
 from hvdtrain.datasets.sources.source import Source
 from hvdtrain.datasets.sources.trees import LIST_SUFFIX, Tree
 from hvdtrain.errors import InputError
@@ -43,7 +44,8 @@ def read(tree: Tree, label_base: int | None) -> Source | None:
     with_classes = {word: folder for word, folder in folders.items() if has_classes(tree, folder)}
     as_folders = outright(tree.place, choose_splits(with_classes))
     names, certain = _candidates(tree, folders.values(), bool(with_classes))
-    if not certain and with_classes:
+    is_meant = tree.given_list or tree.given_split or any(tree.given_columns)
+    if not certain and with_classes and not is_meant:
         # Class folders need no table, and Imagenette's holds labels that are wrong on purpose.
         tables = _read_lists(tree, list(filter(_LABEL_TABLE.fullmatch, names)), certain=False)
         _refuse_labels_against_folders(tree, tables, as_folders)
@@ -52,10 +54,9 @@ def read(tree: Tree, label_base: int | None) -> Source | None:
         if lacking.isdisjoint(choose_splits(group_by_split(names))):
             return None
     lists = _read_lists(tree, names, certain)
-    _refuse_rival_lists(tree, lists)
     if not (splits := choose_splits(_rows_by_word(lists))):
         return None
-    if not (tree.given_list or tree.given_split) and (not certain or any(found.odd_title for found in lists.values())):
+    if not is_meant and (not certain or any(found.recognised for found in lists.values())):
         _refuse_labels_against_folders(tree, lists, as_folders or outright(tree.place, {TRAIN: ""}))
     source = _source(tree, lists, splits, label_base)
     if unlisted := {split: folder for split, folder in choose_splits(with_classes).items() if split not in splits}:
@@ -70,7 +71,6 @@ def read_multi_label(tree: Tree, label_base: int | None) -> Source | None:
     """Only on request, so folders are never taken for classes."""
     folders = {} if tree.given_list or tree.given_split else split_folders(tree)
     lists = _read_lists(tree, *_candidates(tree, folders.values(), is_in_classes=False), multi_label=True)
-    _refuse_rival_lists(tree, lists)
     splits = choose_splits(_rows_by_word(lists))
     return _source(tree, lists, splits, label_base, multi_label=True) if splits else None
 
@@ -99,15 +99,20 @@ def _candidates(tree: Tree, split_homes: Collection[str], is_in_classes: bool) -
 
 
 def _read_lists(tree: Tree, names: list[str], certain: bool, multi_label: bool = False) -> Lists:
-    finder, lists = Finder(tree), {}
+    finder = Finder(tree)
+    lists = {}
     for name in names:
-        word = split_in(name)
+        split = split_in(name) or tree.given_split or TRAIN
         try:
-            lists[name] = read_list(name, tree.files[name], finder, word or tree.given_split or TRAIN, multi_label)
-        except NoImageList:
-            # A test list often has no images beside it, and a CSV of any name may be about something else.
-            if certain and (word != TEST or len(names) == 1):
+            lists[name] = read_list(name, tree.files[name], finder, split, tree.given_columns, multi_label)
+        except (NoImageList, FlagDoubt) as error:
+            # A test list often has no images or no labels, and a CSV of any name may be about something else.
+            is_meant = certain or isinstance(error, FlagDoubt)
+            if (is_meant and split != TEST) or (len(names) == 1 and (is_meant or any(tree.given_columns))):
                 raise
+    # A column that one list passes over is not the labels of another, which then has none.
+    passed_over = {title for found in lists.values() for title in found.unused}
+    lists = {name: found for name, found in lists.items() if not (found.used & passed_over and split_in(name))}
     if not certain:  # one number in any table may happen to be an image's name
         lists = {name: found for name, found in lists.items() if len(found.rows) > 1}
     labelled = {name for name, found in lists.items() if any(row.label for row in found.rows)}
@@ -117,22 +122,20 @@ def _read_lists(tree: Tree, names: list[str], certain: bool, multi_label: bool =
         is_needed = certain and (split_in(name) != TEST or tree.given_list)
         if not is_needed and not (in_classes and tells_splits):
             del lists[name]
-    return {name: lists[name] for group in group_by_split(lists).values() for name in group}
-
-
-def _refuse_rival_lists(tree: Tree, lists: Lists) -> None:
-    """Several lists for a split are its parts only if no image is in two, and they are not numbered folds."""
     groups = group_by_split(lists)
-    for names in groups.values():
-        files = [file for name in names for file in {row.found.file for row in lists[name].rows}]
-        if len(names) > 1 and (len(set(files)) < len(files) or not all(map(_TABLE.fullmatch, names))):
-            raise Doubt(f"{tree.place}: has several lists for a split ({some_of(names)}).", _pairs(tree, groups))
+    for group in groups.values():
+        # Several lists for a split are its parts only if no image is in two, and they are not numbered folds.
+        files = [file for name in group for file in {row.found.file for row in lists[name].rows}]
+        if len(group) > 1 and (len(set(files)) < len(files) or not all(map(_TABLE.fullmatch, group))):
+            raise Doubt(f"{tree.place}: has several lists for a split ({some_of(group)}).", _readings(tree, lists))
+    return {name: lists[name] for group in groups.values() for name in group}
 
 
-def _pairs(tree: Tree, groups: Mapping[str, list[str]]) -> Iterator[Reading]:
-    chosen = {split: sorted(names) for split, names in choose_splits(groups).items()}
-    for number in range(max(map(len, chosen.values()))):
-        yield outright(tree.place, {split: names[number % len(names)] for split, names in chosen.items()})
+def _readings(tree: Tree, names: Collection[str]) -> list[Reading]:
+    """Each takes one list for each split."""
+    chosen = choose_splits(group_by_split(sorted(names)))
+    numbers = range(max(map(len, chosen.values()), default=0))
+    return [outright(tree.place, {split: it[n % len(it)] for split, it in chosen.items()}) for n in numbers]
 
 
 def _rows_by_word(lists: Lists) -> dict[str, list[Row]]:
@@ -163,9 +166,8 @@ def _splits_of_folders(rows: list[Row]) -> dict[str, str]:
 def _source(
     tree: Tree, lists: Lists, splits: dict[str, list[Row]], label_base: int | None, multi_label: bool = False
 ) -> Source:
-    listed_in = {split: {row.listed_in for row in rows} for split, rows in splits.items()}
-    names = {split: [name for name in lists if tree.files[name] in files] for split, files in listed_in.items()}
-    used = sorted({name for group in names.values() for name in group})
+    listed_in = {row.listed_in for rows in splits.values() for row in rows}
+    used = sorted(name for name in lists if tree.files[name] in listed_in)
     beside = (posixpath.join(folder, name) for folder in (posixpath.dirname(used[0]), "") for name in _CLASS_LISTS)
     class_list = next((tree.files[name] for name in beside if name in tree.files), None)
     source = (to_multi_label_source if multi_label else to_source)(
@@ -175,12 +177,15 @@ def _source(
     if absent:
         source.notes.append(f"{len(absent):,} listed files do not exist: {some_of(absent, 3)}.")
     for name in used:
-        if title := lists[name].odd_title:
+        _, _, unused, lines, title = lists[name]
+        if title:
             source.notes.append(f"the column `{title}` of {name} is taken for the labels.")
-    source.left_out.extend(part for name in used for part in lists[name].left_out)
-    if all(len(group) == 1 for group in names.values()):
-        source = replace(source, reading=outright(tree.place, {split: group[0] for split, group in names.items()}))
-    return source.having_read(*(tree.files[name] for name in used))
+        if unused:
+            source.left_out.append(LeftOut(name, 0, f"these columns are not used: {some_of(it[:40] for it in unused)}"))
+        if lines:
+            source.left_out.append(LeftOut(name, 0, f"{len(lines):,} lines, from line {lines[0]}, name no image"))
+    readings = _readings(tree, used)
+    return replace(source, reading=readings[0] if len(readings) == 1 else ()).having_read(*listed_in)
 
 
 def _refuse_labels_against_folders(tree: Tree, lists: Lists, as_folders: Reading) -> None:
@@ -193,9 +198,8 @@ def _refuse_labels_against_folders(tree: Tree, lists: Lists, as_folders: Reading
         are_places = all(map(split_in, folders)) or any(not f or is_placeholder(f) or split_named(f) for f in folders)
         agree = len(pairs) == len(folders) == len({label for _, label in pairs})
         if len(folders) > 1 and not are_places and not agree:
-            as_lists = outright(tree.place, {s: group[0] for s, group in choose_splits(group_by_split(lists)).items()})
             raise Doubt(
                 f"{tree.place}: the classes may be the folders ({some_of(folders, 3)}), or the labels in {name} "
                 f"({some_of({label for _, label in pairs}, 3)}).",
-                [(*as_folders, "--layout", "class-folders"), as_lists],
+                [(*as_folders, "--layout", "class-folders"), *_readings(tree, lists)[:1]],
             )

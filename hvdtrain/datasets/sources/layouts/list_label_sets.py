@@ -1,84 +1,66 @@
-"""Turns the rows of lists into a multi-label source: several labels in a cell, in a row, or in rows of their own."""
+"""Splits the cells of a multi-label list into their labels."""
 
+import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
+from contextlib import suppress
 
-from hvdtrain.datasets.files import File
-from hvdtrain.datasets.sources.layouts.list_columns import is_flag, is_yes
-from hvdtrain.datasets.sources.layouts.list_labels import labelled_source
 from hvdtrain.datasets.sources.layouts.list_rows import Row
-from hvdtrain.datasets.sources.several_labels import gather_labels
-from hvdtrain.datasets.sources.source import Source
+from hvdtrain.datasets.sources.layouts.list_table import FLAG, YES
 from hvdtrain.errors import InputError
 
-_MARKS = {"|": "`|`", ";": "semicolons", ",": "commas"}  # the first that occurs separates; names may hold the others
 _BRACKETED = re.compile(r"\[(.*)\]|\{(.*)\}|\((.*,.*)\)", re.DOTALL)  # as Python and NumPy print a list
 _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
 _DECIMAL_COMMA = re.compile(r"\d+,0+(?:e[-+]?\d+)?", re.IGNORECASE)
-_LONGEST_LABEL = 1000
 
 
-def to_multi_label_source(
-    reason: str, splits: Mapping[str, list[Row]], class_list: File | None, label_base: int | None
-) -> Source:
-    rows = [row for group in splits.values() for row in group]
-    mark = _separating_mark(rows)
-    labels = {row: _labels_of(row, mark) for row in rows}
-    how = f", separated by {_MARKS.get(mark, 'spaces')}" if mark else ""
-    if _are_rows_of_flags(list(labels.values())):
-        labels = {row: [str(n) for n, it in enumerate(flags) if is_yes(it)] for row, flags in labels.items()}
-        how, label_base = ", as a 0 or 1 for each class", 0
-    for row, own in labels.items():
-        if any(len(it) > _LONGEST_LABEL for it in own):
-            raise InputError(f"{row.place}: a label has over {_LONGEST_LABEL:,} characters. Is a quotation mark open?")
-        if len(own) > 2 and all(it in ("0", "1") for it in own):
-            raise InputError(
-                f"{row.place}: seems to have a 0 or 1 for each class, but not all lines have {len(own)} of those. "
-                "Give them all as many, or add a first line that names the classes."
-            )
-        if wrong := next((it for it in own if re.fullmatch(r"-[\d.,]+", it)), None):
-            raise InputError(f"{row.place}: has the label {wrong}. Write 0 for a no, or leave the label out.")
-    if not any(labels.values()):
-        raise InputError(f"{rows[0].listed_in}: gives no image a label.")
-    each = {split: [row._replace(label=it) for row in group for it in labels[row]] for split, group in splits.items()}
-    images = {split: [(row.path, row.found.file) for row in group] for split, group in splits.items()}
-    source = labelled_source(reason, each, class_list, label_base)
-    return gather_labels(replace(source, reason=reason + how), images, rows[0].listed_in)
+def split_labels(splits: Mapping[str, list[Row]]) -> tuple[dict[str, list[Row]], str]:
+    """Returns the rows with one label in each of their `labels`, and a phrase that says what separated those."""
+    mark = _separating_mark([row for rows in splits.values() for row in rows])
+    result = {split: [_with_labels_split(row, mark) for row in rows] for split, rows in splits.items()}
+    rows = [row for group in result.values() for row in group]
+    flags = [row for row in rows if not row.class_columns and all(map(FLAG.fullmatch, row.labels))]
+    # As in `a.jpg 0 1 1 0`, which does not mean the classes 0 and 1.
+    if len(flags) == len(rows) and len({len(row.labels) for row in rows}) == 1 and len(rows[0].labels) > 1:
+        return {split: list(map(_as_flags, group)) for split, group in result.items()}, ", as a 0 or 1 for each class"
+    for row in (row for row in flags if len(row.labels) > 2):
+        raise InputError(f"{row.place}: seems to have a 0 or 1 for each class, but not all lines have as many.")
+    for row in (row for row in rows if "-1" in row.labels):
+        raise InputError(f"{row.place}: has the label -1. Write 0 for a no, or leave the label out.")
+    return result, f", separated by {mark!r}" if mark else ""
 
 
-def _separating_mark(rows: Sequence[Row]) -> str:
-    """One for all lists. Spaces separate only where nothing else gives any image a second label."""
-    cells = [_inside_brackets(cell) for row in rows if not row.is_one_hot for cell in row.cells if not _quoted(cell)]
-    if all(map(_DECIMAL_COMMA.fullmatch, cells)):
+def _as_flags(row: Row) -> Row:
+    marked = tuple(str(number) for number, flag in enumerate(row.labels) if YES.fullmatch(flag))
+    return row._replace(labels=marked, class_columns=len(row.labels))
+
+
+def _with_labels_split(row: Row, mark: str) -> Row:
+    return (
+        row if row.class_columns else row._replace(labels=tuple(it for c in row.labels for it in _split(c, mark, row)))
+    )
+
+
+def _separating_mark(rows: list[Row]) -> str:
+    """One for all lists: the first of | ; and , that occurs, as names may hold the others. Spaces come last."""
+    cells = [cell for row in rows if not row.class_columns for cell in row.labels]
+    if all(map(_DECIMAL_COMMA.fullmatch, cells)) or any(_BRACKETED.fullmatch(c) and _QUOTED.search(c) for c in cells):
         return ""
-    if any(len(row.cells) > 1 and not row.is_one_hot for row in rows):  # so a comma in a cell is part of a name
-        return "|" if any("|" in cell for cell in cells) else ""
-    if mark := next((mark for mark in _MARKS if any(mark in cell for cell in cells)), ""):
-        return mark
-    has_rows_for_labels = len({(row.found.file, row.cells) for row in rows}) > len({row.found.file for row in rows})
-    return " " if not has_rows_for_labels and any(len(cell.split()) > 1 for cell in cells) else ""
+    has_cells_for_labels = any(len(row.labels) > 1 and not row.class_columns for row in rows)
+    has_rows_for_labels = len({(row.found.file, row.labels) for row in rows}) > len({row.found.file for row in rows})
+    marks = "|" if has_cells_for_labels else "|;," if has_rows_for_labels else "|;, "
+    return next((mark for mark in marks if any(mark in cell for cell in cells)), "")
 
 
-def _labels_of(row: Row, mark: str) -> list[str]:
-    if row.is_one_hot:
-        return list(row.cells)
-    labels = []
-    for cell in row.cells:
-        inside = _inside_brackets(cell)
-        labels += _quoted(cell) or (inside.split(None if mark == " " else mark) if mark else [inside])
-    return [label for label in map(str.strip, labels) if label]
-
-
-def _inside_brackets(cell: str) -> str:
-    return "".join(filter(None, match.groups())) if (match := _BRACKETED.fullmatch(cell)) else cell
-
-
-def _quoted(cell: str) -> list[str]:
-    """The names in ['cat', 'sea lion']."""
-    return ["".join(pair) for pair in _QUOTED.findall(cell)] if _BRACKETED.fullmatch(cell) else []
-
-
-def _are_rows_of_flags(labels: Sequence[Sequence[str]]) -> bool:
-    """As in `a.jpg 0 1 1 0`, which does not mean the classes 0 and 1."""
-    return len(set(map(len, labels))) == 1 and len(labels[0]) > 1 and all(is_flag(it) for own in labels for it in own)
+def _split(cell: str, mark: str, row: Row) -> list[str]:
+    if brackets := _BRACKETED.fullmatch(cell):
+        with suppress(ValueError, RecursionError):
+            match json.loads(cell):
+                case {"choices": [*names]} | [*names] if all(type(name) in (str, int) for name in names):
+                    return [str(name) for name in names]  # Label Studio writes the first
+        if re.search(r"""['"]\s*:|^.\s*[\[{]""", cell):
+            raise InputError(f"{row.place}: {cell[:80]} is not a plain list of labels. Write one, as in cat|dog.")
+        cell = "".join(filter(None, brackets.groups()))
+        if quoted := _QUOTED.findall(cell):
+            return ["".join(pair) for pair in quoted]
+    return list(filter(None, map(str.strip, cell.split(mark.strip() or None) if mark else [cell])))

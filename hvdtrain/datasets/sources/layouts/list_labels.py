@@ -6,39 +6,72 @@ from collections.abc import Mapping, Sequence
 
 from hvdtrain.datasets.files import AbsentFile, File
 from hvdtrain.datasets.sources.class_names import class_key
-from hvdtrain.datasets.sources.layouts.list_columns import SEVERAL_LABELS_FIX
+from hvdtrain.datasets.sources.layouts.list_label_sets import split_labels
 from hvdtrain.datasets.sources.layouts.list_rows import Row
+from hvdtrain.datasets.sources.layouts.list_table import MISSING
+from hvdtrain.datasets.sources.several_labels import gather_labels
 from hvdtrain.datasets.sources.source import Sample, Source, from_class_names, from_numbers
 from hvdtrain.errors import InputError
 
 _NUMBER = re.compile(r"[-+]?(?=[.,]*\d)[\d.,]+(?:e[-+]?\d+)?", re.IGNORECASE)
 # Spreadsheets and numpy write 3 as 3.0, 3,00 or 3.000e+00. Three digits after the mark alone may mean thousands.
 _WHOLE_NUMBER = re.compile(r"[-+]?\d{1,15}(?:[.,]0{0,2}|\.0{4,}|(?:[.,]\d+)?e[-+]?\d{1,2})?", re.IGNORECASE)
-_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|#N/A")
 _NUMBERED_NAME = re.compile(r"(\d{1,7})[.:,;]?[\s,;]\s*+(.+)|(\d{1,7})[:,;](.+)")
+_SEVERAL_FIX = "If an image may have several labels, give --layout multi-label."
 
 
 def to_source(reason: str, splits: Mapping[str, list[Row]], class_list: File | None, label_base: int | None) -> Source:
     rows = [row for group in splits.values() for row in group]
-    _refuse_two_labels(rows)
-    if not any(row.label for row in rows):
+    if not any(row.labels for row in rows):
         return _from_folders(reason, splits)
-    if unlabelled := next((row for row in rows if not row.label), None):
-        raise InputError(f"{unlabelled.place}: {unlabelled.path} has no label. Add one, or remove the line.")
-    return labelled_source(reason, splits, class_list, label_base)
+    first: dict[File, Row] = {}
+    for row in rows:
+        if not row.labels:
+            raise InputError(f"{row.place}: {row.path} has no label. Add one, or remove the line.")
+        if len(row.labels) > 1 or row.label.startswith(('{"', '[{"', '["', "['")):
+            raise InputError(f"{row.place}: marks several classes ({row.label[:80]}). {_SEVERAL_FIX}")
+        earlier = first.setdefault(row.found.file, row)
+        if earlier.label != row.label and class_key(earlier.label) != class_key(row.label):
+            raise InputError(
+                f"{row.place}: gives {row.path} the label {row.label}, but {earlier.place} gave it {earlier.label}. "
+                f"Remove one of them. {_SEVERAL_FIX}"
+            )
+    return _labelled(reason, splits, class_list, label_base)
 
 
-def labelled_source(
+def to_multi_label_source(
     reason: str, splits: Mapping[str, list[Row]], class_list: File | None, label_base: int | None
 ) -> Source:
+    splits, how = split_labels(splits)
     rows = [row for group in splits.values() for row in group]
-    if not _are_numbers(rows):
-        named = {split: [(row.path, row.label, row.found.file) for row in group] for split, group in splits.items()}
-        return from_class_names(reason, named, (row.label for row in rows))
-    numbered = {split: [Sample(r.path, _number(r), r.found.file) for r in group] for split, group in splits.items()}
+    if not any(row.labels for row in rows):
+        raise InputError(f"{rows[0].listed_in}: gives no image a label.")
+    each = {split: [r._replace(labels=(it,)) for r in group for it in r.labels] for split, group in splits.items()}
+    images = {split: [(row.path, row.found.file) for row in group] for split, group in splits.items()}
+    return gather_labels(_labelled(reason + how, each, class_list, label_base), images, rows[0].listed_in)
+
+
+def _labelled(reason: str, splits: Mapping[str, list[Row]], class_list: File | None, label_base: int | None) -> Source:
+    rows = [row for group in splits.values() for row in group]
+    labels = {row.label: row for row in reversed(rows)}
     names, first_number = _class_names(class_list) if class_list else ([], None)
-    if label_base is None and all(sample.label for samples in numbered.values() for sample in samples):
-        label_base = first_number
+    # A few words among numbers are mistakes, not classes. Headings such as 10, 20 and 50 are names.
+    are_numbers = 2 * sum(_NUMBER.fullmatch(row.label) is not None for row in rows) >= len(rows)
+    width = max(row.class_columns for row in rows)
+    if not are_numbers or (width and not labels.keys() <= set(map(str, range(width)))):
+        for label, row in labels.items():
+            if len(label) > 1000:
+                raise InputError(f"{row.place}: a label has over 1,000 characters. Is a quotation mark open?")
+            if MISSING.fullmatch(label) and not row.class_columns and label not in names:
+                fix = "Add one, or remove the line. If it is a class, name it in a classes.txt beside the list."
+                raise InputError(f"{row.place}: the label {label} stands for no label. {fix}")
+        named = {split: [(row.path, row.label, row.found.file) for row in group] for split, group in splits.items()}
+        return from_class_names(reason, named, labels)
+    numbered = {split: [Sample(r.path, _number(r), r.found.file) for r in group] for split, group in splits.items()}
+    numbers = {sample.label for samples in numbered.values() for sample in samples}
+    if numbers == {-1, 1}:
+        raise InputError(f"{rows[0].listed_in}: has the labels 1 and -1, which means none. Write 0 for that class.")
+    label_base = first_number if label_base is None and 0 not in numbers and not width else label_base
     return from_numbers(reason, numbered, names, label_base).having_read(class_list)
 
 
@@ -71,26 +104,8 @@ def _class_names(class_list: File) -> tuple[Sequence[str], int | None]:
     return lines, None
 
 
-def _are_numbers(rows: list[Row]) -> bool:
-    for row in rows:
-        if _SPREADSHEET_ERROR.fullmatch(row.label):
-            raise InputError(f"{row.place}: the label {row.label} is a spreadsheet's error. Correct the line.")
-    # A few words among numbers are mistakes, not classes.
-    return 2 * sum(_NUMBER.fullmatch(row.label) is not None for row in rows) >= len(rows)
-
-
 def _number(row: Row) -> int:
-    if not _WHOLE_NUMBER.fullmatch(row.label) or not (value := float(row.label.replace(",", "."))).is_integer():
-        raise InputError(f"{row.place}: the label {row.label!r} is not a whole number like the others. Correct it.")
-    return int(value)
-
-
-def _refuse_two_labels(rows: list[Row]) -> None:
-    first: dict[File, Row] = {}
-    for row in rows:
-        earlier = first.setdefault(row.found.file, row)
-        if earlier.label != row.label and class_key(earlier.label) != class_key(row.label):
-            raise InputError(
-                f"{row.place}: gives {row.path} the label {row.label}, but {earlier.place} gave it {earlier.label}. "
-                f"Remove one of them. {SEVERAL_LABELS_FIX}"
-            )
+    if _WHOLE_NUMBER.fullmatch(row.label) and (value := float(row.label.replace(",", "."))).is_integer() and value > -2:
+        return int(value)
+    fix = "Regression is not supported: sort the values into classes" if _NUMBER.fullmatch(row.label) else "Correct it"
+    raise InputError(f"{row.place}: the label {row.label[:80]!r} is not a whole number of at least 0. {fix}.")

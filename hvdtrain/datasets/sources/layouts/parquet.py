@@ -14,6 +14,7 @@ from hvdtrain.datasets.files import AbsentFile, File, reading
 from hvdtrain.datasets.left_out import LeftOut
 from hvdtrain.datasets.paths import some_of
 from hvdtrain.datasets.shards.names import choose_splits, missing_shards
+from hvdtrain.datasets.sources.column_names import ColumnNames
 from hvdtrain.datasets.sources.finder import Finder
 from hvdtrain.datasets.sources.naming import group_by_split, split_in
 from hvdtrain.datasets.sources.source import Sample, Source, from_numbers
@@ -79,7 +80,7 @@ def read(tree: Tree, label_base: int | None) -> Source | None:
         for error in missing_shards(tree.place, names):
             raise error
         for name in names:
-            samples, stated, unused = _read_file(name, files[name], finder)
+            samples, stated, unused = _read_file(name, files[name], finder, tree.given_columns)
             if unused:
                 left_out.setdefault(unused, LeftOut(name, 0, f"these columns are not used: {unused}"))
             if class_names and stated and stated != class_names:
@@ -91,22 +92,23 @@ def read(tree: Tree, label_base: int | None) -> Source | None:
     return source.having_read(*(files[name] for names in chosen.values() for name in names))
 
 
-def _read_file(name: str, file: File, finder: Finder) -> tuple[list[Sample], Sequence[str], str]:
+def _read_file(name: str, file: File, finder: Finder, named: ColumnNames) -> tuple[list[Sample], Sequence[str], str]:
     """The samples, the class names, and the columns that are not used."""
     import pyarrow as pa
 
     with _opened(file) as parquet:
         schema = parquet.schema_arrow
-        image, label = (
-            next((c for c in known if c in schema.names), None) for known in (_IMAGE_COLUMNS, _LABEL_COLUMNS)
-        )
+        images = [named.path_column] if named.path_column else _IMAGE_COLUMNS
+        labels = [named.label_column] if named.label_column else _LABEL_COLUMNS
+        image, label = (next((c for c in known if c in schema.names), None) for known in (images, labels))
         leaves = {column.path: column.logical_type.type for column in parquet.schema}
         if not (image and label and pa.types.is_integer(schema.field(label).type)) or (
             f"{image}.bytes" not in leaves and leaves.get(image) not in ("NONE", "STRING")
         ):
             raise InputError(
-                f"{file}: needs a column of images ({', '.join(_IMAGE_COLUMNS)}) and one of integer labels "
-                f"({', '.join(_LABEL_COLUMNS)}), but has {some_of(f'{c.name}: {c.type}' for c in schema)}. Rename them."
+                f"{file}: needs a column of images ({', '.join(images)}) and one of integer labels "
+                f"({', '.join(labels)}), but has {some_of(f'{c.name}: {c.type}' for c in schema)}. "
+                "Name them with --path_column and --label_column."
             )
         path_column = image if leaves.get(image) == "STRING" else f"{image}.path"
         samples: list[Sample] = []
