@@ -57,7 +57,7 @@ class File(ABC):
         return self.start(size)
 
     def text(self) -> str:
-        return decode_text(self.read())
+        return decode_text(self.read(), self)
 
 
 @dataclass(frozen=True, slots=True)

@@ -123,6 +123,9 @@ def _prepared(given: Given, dest: Path, options: FinetuneOptions, cluster: Clust
                 max_skipped=options.max_skipped,
                 layout=options.layout,
                 label_base=options.label_base,
+                path_column=options.path_column,
+                label_column=options.label_column,
+                class_columns=options.class_columns,
                 overwrite=options.clear_log and not options.data_dir,
                 run_tasks=run_tasks,
             ).signature

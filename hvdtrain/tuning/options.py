@@ -95,6 +95,9 @@ class FinetuneOptions(TuningOptions, TrainOptions):
     val_fraction: float = _source(0, CONVERTERS["val_fraction"], "SHARE", "default: up to 0.2, if there is no split")
     max_skipped: float = _source(0.01, CONVERTERS["max_skipped"], "SHARE", "of unreadable images (default: {default})")
     layout: str | None = _source(None, CONVERTERS["layout"], None, "default: recognised")
+    path_column: str | None = _source(None, CONVERTERS["path_column"], "COLUMN", "a list's column of paths")
+    label_column: str | None = _source(None, CONVERTERS["label_column"], "COLUMN", "its column of labels")
+    class_columns: Sequence[str] = _source((), CONVERTERS["class_columns"], "A,B", "or its columns of 0 and 1")
     model_dir: None = None
     clear_once: None = None
 
