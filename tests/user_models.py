@@ -96,6 +96,8 @@ def spy(classes):
     """Notes in `seen` every batch that reaches it."""
 
     def note(x):
+        if tf.executing_eagerly():  # the model's fingerprint, and no batch
+            return x
         with tf.control_dependencies([tf.numpy_function(lambda batch: seen.append(batch.copy()) or 0, [x], tf.int64)]):
             return tf.identity(x)
 

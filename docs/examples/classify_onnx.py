@@ -1,8 +1,11 @@
 """Classifies photos with ONNX Runtime, NumPy and Pillow alone: python classify_onnx.py EXPORTED PHOTO..."""
 
 import json
+import os
 import sys
 from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before the import, or ONNX Runtime reports to Microsoft
 
 import numpy as np
 import onnxruntime
@@ -12,7 +15,10 @@ from PIL import Image, ImageOps
 def cropped(file, settings):
     image = ImageOps.exif_transpose(Image.open(file)).convert("RGBA")
     image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
-    source, target = np.array(image.size), np.array(settings["image_size"][::-1])  # width, height
+    shown = settings
+    if settings["crop"] == "rect":
+        shown = min(settings["rectangles"], key=lambda it: abs(np.log(image.width / image.height / it["aspect"])))
+    source, target = np.array(image.size), np.array(shown["image_size"][::-1])  # width, height
     window = source if settings["crop"] == "squash" else target * (source / target).min()
     margin = np.maximum(source - window * settings["crop_fraction"], 0) / 2
     box = [*margin, *(source - margin)]

@@ -1,6 +1,7 @@
 """The command line: parse, call, print."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -48,6 +49,8 @@ _PEER_ERROR_DELAY_SECONDS = 5
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a class name may have letters that the locale lacks
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv), exits_next=argv is None)
     except HvdtrainError as error:

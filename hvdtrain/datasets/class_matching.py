@@ -15,6 +15,8 @@ from hvdtrain.datasets.imagenet import (
 )
 from hvdtrain.errors import InputError
 
+_Outputs = list[int | None]  # the model's class for each of the data's, where one has been found
+
 
 class UnmatchedClasses(InputError):
     """Says only the cause; the caller knows the place."""
@@ -34,18 +36,21 @@ def match_classes(of_data: Sequence[str], of_model: Sequence[str]) -> LabelMap:
     data_numbers, model_numbers = _as_numbers(of_data), _as_numbers(of_model)
     by_name = _places(of_data, of_model)
     if None in by_name:
-        by_name = _places(data_numbers or _spellings(of_data), model_numbers or _spellings(of_model))
+        by_spelling = _places(data_numbers or _spellings(of_data), model_numbers or _spellings(of_model))
+        by_name = _filled(by_name, by_spelling)
     if None not in by_name:
         return LabelMap(np.array(by_name, np.int32))
     if data_numbers and model_numbers:
         raise _unknown_classes(of_data, of_model, by_name)
     if _is_imagenet(of_data) or _is_imagenet(of_model):
         if _counts_to(data_numbers, IMAGENET_CLASSES) and len(of_model) == IMAGENET_CLASSES:
-            return _through_imagenet(of_data, of_model, "its classes are taken for ImageNet's numbers, 0 to 999")
+            basis = "its classes are taken for ImageNet's numbers, 0 to 999"
+            return _through_imagenet(of_data, of_model, by_name, basis)
         if _counts_to(model_numbers, IMAGENET_CLASSES):
-            return _through_imagenet(of_data, of_model, "the model's classes are taken for ImageNet's numbers")
+            return _through_imagenet(of_data, of_model, by_name, "the model's classes are taken for ImageNet's numbers")
         if not (data_numbers or model_numbers):
-            return _through_imagenet(of_data, of_model, "its classes are matched to the model's through ImageNet's")
+            basis = "its classes are matched to the model's through ImageNet's"
+            return _through_imagenet(of_data, of_model, by_name, basis)
     if data_numbers or model_numbers:
         return _by_position(of_data, of_model)
     raise _unknown_classes(of_data, of_model, by_name)
@@ -62,13 +67,16 @@ def match_for_scoring(of_data: Sequence[str], of_model: Sequence[str], labels: n
     return matched
 
 
-def _through_imagenet(of_data: Sequence[str], of_model: Sequence[str], basis: str) -> LabelMap:
-    outputs = _places(_imagenet_numbers(of_data), _imagenet_numbers(of_model))
+def _through_imagenet(of_data: Sequence[str], of_model: Sequence[str], by_name: _Outputs, basis: str) -> LabelMap:
+    outputs = _filled(_places(_imagenet_numbers(of_data), _imagenet_numbers(of_model)), by_name)
     if None not in outputs:
         return LabelMap(np.array(outputs, np.int32), basis)
+    # A name of two meanings is the cause only if a class that is left over could mean one of them.
+    pairs = zip(outputs, _meanings(of_data), strict=True)
+    wanted = {number for output, numbers in pairs if output is None for number in numbers}
     for owner, names in (("its", of_data), ("the model's", of_model)):
         for name, numbers in zip(names, possible_numbers(names), strict=True):
-            if len(numbers) > 1:
+            if len(numbers) > 1 and wanted.intersection(numbers):
                 synsets = " or ".join(imagenet_synsets()[number] for number in numbers)
                 raise UnmatchedClasses(
                     f"{owner} class {name!r} could be ImageNet's {synsets}. Name such classes by their WordNet IDs."
@@ -92,7 +100,7 @@ def _by_position(of_data: Sequence[str], of_model: Sequence[str]) -> LabelMap:
     return LabelMap(np.array(outputs, np.int32), f"classes are matched by number, so that its {example}")
 
 
-def _unknown_classes(of_data: Sequence[str], of_model: Sequence[str], outputs: list[int | None]) -> UnmatchedClasses:
+def _unknown_classes(of_data: Sequence[str], of_model: Sequence[str], outputs: _Outputs) -> UnmatchedClasses:
     unknown = [name for name, output in zip(of_data, outputs, strict=True) if output is None]
     return UnmatchedClasses(
         f"{len(unknown)} of its {len(of_data)} classes, such as {unknown[0]!r}, have no single match among the "
@@ -100,11 +108,22 @@ def _unknown_classes(of_data: Sequence[str], of_model: Sequence[str], outputs: l
     )
 
 
-def _places(wanted: Sequence[Hashable], offered: Sequence[Hashable]) -> list[int | None]:
+def _places(wanted: Sequence[Hashable], offered: Sequence[Hashable]) -> _Outputs:
     """Where each is in `offered`. None for namesakes on either side, which may be different classes."""
     places = {key: place for place, key in enumerate(offered) if key is not None}
     times_wanted, times_offered = Counter(wanted), Counter(offered)
     return [places.get(key) if times_wanted[key] == times_offered[key] == 1 else None for key in wanted]
+
+
+def _filled(outputs: _Outputs, others: _Outputs) -> _Outputs:
+    """Fills the gaps that one rule has left from another's matches, but gives no output to two classes."""
+    taken = set(outputs)
+    return [other if own is None and other not in taken else own for own, other in zip(outputs, others, strict=True)]
+
+
+def _meanings(names: Sequence[str]) -> list[list[int]]:
+    numbers = _as_numbers(names)
+    return [[number] for number in numbers] if _counts_to(numbers, IMAGENET_CLASSES) else possible_numbers(names)
 
 
 def _spellings(names: Sequence[str]) -> list[str]:

@@ -7,15 +7,15 @@ from hvdtrain.strategy.table import View
 
 _KERNELS = {"bilinear": "triangle", "bicubic": "keyscubic"}
 # Rectangular validation has few shapes, so that XLA compiles few, and none depends on the other images of a batch.
-_RECT_ASPECTS = np.array([2 / 3, 3 / 4, 1, 4 / 3, 3 / 2])
+RECT_ASPECTS = np.array([2 / 3, 3 / 4, 1, 4 / 3, 3 / 2])
 
 
 def output_sizes(view: View, sizes: np.ndarray) -> np.ndarray:
     """The height and width at which each picture is shown to the model."""
     if view.crop != "rect":
         return np.broadcast_to(np.array(view.image_size, np.int32), sizes.shape)
-    nearest = np.abs(np.log(sizes[:, 1:] / sizes[:, :1] / _RECT_ASPECTS)).argmin(axis=1)
-    stretch = np.stack([1 / _RECT_ASPECTS, _RECT_ASPECTS], axis=1).clip(1)[nearest]
+    nearest = np.abs(np.log(sizes[:, 1:] / sizes[:, :1] / RECT_ASPECTS)).argmin(axis=1)
+    stretch = np.stack([1 / RECT_ASPECTS, RECT_ASPECTS], axis=1).clip(1)[nearest]
     longer = (np.array(view.image_size) * stretch / 8).round() * 8
     return np.where(stretch > 1, longer.clip(view.image_size), view.image_size).astype(np.int32)
 

@@ -12,6 +12,22 @@ from hvdtrain.models.spec import ModelSpec, Normalisation
 
 # VGG flattens its last feature map, and NASNet wires its cells by comparing the maps' sizes.
 _FIXED_SIZE_FAMILIES = ("VGG", "NASNet")
+# The sides that ImageNet's weights were trained for, where that is not 224.
+_SIDES = {
+    **dict.fromkeys(("InceptionV3", "InceptionResNetV2", "Xception"), 299),
+    **{f"EfficientNetB{number}": side for number, side in enumerate((240, 260, 300, 380, 456, 528, 600), 1)},
+    **{f"EfficientNetV2{size}": side for size, side in {"B1": 240, "B2": 260, "B3": 300, "S": 384}.items()},
+    **dict.fromkeys(("EfficientNetV2M", "EfficientNetV2L"), 480),
+    "NASNetLarge": 331,
+}
+
+
+def is_of_fixed_size(name: str) -> bool:
+    return name.startswith(_FIXED_SIZE_FAMILIES)
+
+
+def application_side(name: str) -> int:
+    return _SIDES.get(name, 224)
 
 
 def application_names() -> list[str]:
@@ -19,12 +35,15 @@ def application_names() -> list[str]:
 
 
 def application(spec: ModelSpec, **changes: Any) -> keras.Model:
-    is_fixed = spec.name.startswith(_FIXED_SIZE_FAMILIES)
+    is_fixed = is_of_fixed_size(spec.name)
     if is_fixed and None in spec.input_shape:
         raise InputError(
             f"model {spec.name} takes one fixed image size, and the table has several. "
             "Give every phase and eval the same image_size, or choose another model."
         )
+    if serialised := [key for key, value in spec.options.items() if isinstance(value, dict)]:
+        # Keras would import and call the object that such a value describes, and a downloaded run may have written it.
+        raise InputError(f"model {spec.name}: model_options.{serialised[0]} is a mapping. Give a name or a number.")
     images = keras.Input(spec.input_shape if is_fixed else (None, None, 3), name="images")
     arguments = {"weights": None, "classes": spec.classes, "classifier_activation": None} | spec.options | changes
     try:

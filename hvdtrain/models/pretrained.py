@@ -1,30 +1,28 @@
 """Pretrained weights from any source, under our tensor names and with the preprocessing they were trained with."""
 
-import re
 from dataclasses import dataclass, replace
+from typing import Any
 
 import keras
 import numpy as np
 
 from hvdtrain.datasets.class_matching import UnmatchedClasses, match_classes
-from hvdtrain.datasets.imagenet import imagenet_synsets
 from hvdtrain.errors import InputError
 from hvdtrain.locations import user_path
-from hvdtrain.models.applications import application, application_names, application_normalisation
 from hvdtrain.models.hub.files import CONFIG_FILE, WEIGHTS_FILE
 from hvdtrain.models.hub.reading import read_model
-from hvdtrain.models.registry import ARCHITECTURES, build_model
+from hvdtrain.models.keras_weights import read_keras_weights
+from hvdtrain.models.registry import ARCHITECTURES
 from hvdtrain.models.resnet import BLUR_SUFFIX
 from hvdtrain.models.spec import ModelSpec
 from hvdtrain.models.tensors import check_fit, head_of, tensors_of
 from hvdtrain.runs.checkpoint import Checkpoint
 from hvdtrain.runs.checkpoint_store import open_checkpoints
 from hvdtrain.strategy.loading import stored_table
+from hvdtrain.strategy.model_functions import require_named_by_user
 from hvdtrain.strategy.model_names import FROM_WEIGHTS, is_keras_source
 from hvdtrain.strategy.table import View
 from hvdtrain.terminal import say
-
-_KERAS_VIEW = View(image_size=(224, 224), crop="center", crop_fraction=0.875)
 
 
 @dataclass(frozen=True)
@@ -34,30 +32,29 @@ class Pretrained:
     tensors: dict[str, np.ndarray]
     view: View
     precision: str = "fp32"
+    fingerprint: dict[str, Any] | None = None  # of the user's model function, when a run began
 
 
 def from_checkpoint(checkpoint: Checkpoint, source: str) -> Pretrained:
     state = checkpoint.state
     spec, view = ModelSpec.from_json(state.model), stored_table(state.table).eval.view()
-    return Pretrained(source, spec, checkpoint.weights_for_use(), view, state.precision)
+    return Pretrained(source, spec, checkpoint.weights_for_use(), view, state.precision, state.data.get("model"))
 
 
 def load_pretrained(source: str, target: ModelSpec | None = None) -> Pretrained:
-    """Keras's weight files do not say which model they are for, so those need a `target`."""
+    """Keras's weight files do not say which model they are for, so those need a `target`.
+
+    Without one the weights choose the model, which must then not be a function that only they name."""
     path = user_path(source)
     if is_keras_source(source):
         if target is None:
             raise InputError(f"--pretrained {source}: give --model too, to say which model these weights are for.")
-        pretrained = _from_keras(source, target)
-        if any(re.search(r"(^|/)normalization[^/]*/mean$", name) for name in pretrained.tensors):
-            # Such a layer computes with a copy of its statistics, which our tensors would not reach.
-            raise InputError(
-                f"pretrained {source}: {target.name} keeps its input statistics in a Normalization layer, which "
-                "hvdtrain cannot restore. Choose another model, such as EfficientNetV2S."
-            )
-        return pretrained
+        return Pretrained(source, *read_keras_weights(source, target))
     if path.is_dir() and not any((path / name).exists() for name in (WEIGHTS_FILE, CONFIG_FILE)):
-        return from_checkpoint(next(open_checkpoints(path)), source)
+        pretrained = from_checkpoint(next(open_checkpoints(path)), source)
+        if target is None:
+            require_named_by_user(pretrained.spec.name, f"pretrained {source}")
+        return pretrained
     try:
         return Pretrained(source, *read_model(source))
     except InputError as error:
@@ -114,40 +111,3 @@ def _order_of_outputs(old: ModelSpec, new: ModelSpec, head: keras.Layer) -> list
         isinstance(head, keras.layers.Dense | keras.layers.Conv2D) and head.kernel.shape[-1] == new.classes
     )
     return order if has_column_per_class or order == sorted(order) else None
-
-
-def _from_keras(source: str, target: ModelSpec) -> Pretrained:
-    is_application = target.name in application_names()
-    spec = replace(target, class_names=imagenet_synsets(), embedding=None)
-    if is_application:
-        spec = replace(spec, normalisation=application_normalisation(target.name))
-    view = (
-        _KERAS_VIEW if None in spec.input_shape else _KERAS_VIEW.model_copy(update={"image_size": spec.input_shape[:2]})
-    )
-    if source == "keras":
-        if not is_application:
-            raise InputError(f"pretrained: keras needs a keras.applications model such as ResNet50, not {target.name}.")
-        try:
-            return Pretrained(source, spec, tensors_of(application(spec, weights="imagenet")), view)
-        except Exception as error:  # Keras raises a bare Exception for a failed download
-            raise InputError(
-                f"Keras's ImageNet weights for {target.name} cannot be loaded: {error} "
-                "On a host with no internet, give the path of the weights file instead."
-            ) from error
-    if not user_path(source).is_file():
-        raise InputError(f"pretrained {source}: there is no such file.")
-    # A weights file does not describe its head: it may be ImageNet's, the table's own, or left out.
-    candidates = [
-        (spec, lambda: build_model(spec)),
-        (replace(target, normalisation=spec.normalisation), lambda: build_model(target)),
-        *([(replace(spec, class_names=()), lambda: application(spec, include_top=False))] if is_application else []),
-    ]
-    problems = []
-    for candidate, build in candidates:
-        try:
-            model = build()
-            model.load_weights(user_path(source))
-            return Pretrained(source, candidate, tensors_of(model), view)
-        except (ValueError, OSError, KeyError) as error:
-            problems.append(" ".join(str(error).split())[:400])
-    raise InputError(f"pretrained {source} does not fit model {target.name}: {problems[0]}")

@@ -1,16 +1,9 @@
 """From a table's `model` to a Keras model that returns logits."""
 
-import importlib
-import inspect
-import sys
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
-from types import MethodType
 
 import keras
-import tensorflow as tf
 
 from hvdtrain.errors import InputError
 from hvdtrain.models.applications import application
@@ -22,9 +15,10 @@ from hvdtrain.models.residual import HEAD_DROPOUT
 from hvdtrain.models.resnet import RESNETS
 from hvdtrain.models.spec import ModelSpec
 from hvdtrain.models.tensors import head_of, walk
+from hvdtrain.models.users_model import users_model
 from hvdtrain.models.vit import ViT
-from hvdtrain.strategy.model_functions import is_private_to_a_program, lent_function
 from hvdtrain.strategy.model_names import PRESETS, canonical_name
+from hvdtrain.strategy.table import Table
 
 _FAMILIES: dict[str, type[Architecture]] = {"vit": ViT, "convnext": ConvNeXt, "mobilenet": MobileNetV2}
 ARCHITECTURES = {name: _FAMILIES[name.partition("_")[0]](**options) for name, options in PRESETS.items()}
@@ -33,7 +27,10 @@ MODELS: dict[str, Callable[[ModelSpec], keras.Model]] = {**RESNETS, **ARCHITECTU
 _POLICIES = {"fp32": "float32", "fp16": "mixed_float16", "bf16": "mixed_bfloat16"}
 
 
-def build_model(spec: ModelSpec, precision: str = "fp32", seed: int | None = None) -> keras.Model:
+def build_model(
+    spec: ModelSpec, precision: str = "fp32", seed: int | None = None, table: Table | None = None
+) -> keras.Model:
+    """`table` is that of a new run, whose loss a user's model must not contradict."""
     spec = replace(spec, name=canonical_name(spec.name))
     if spec.blur_pool and spec.name not in RESNETS:
         raise InputError(f"blur_pool applies to hvdtrain's own ResNets, not to {spec.name}.")
@@ -44,7 +41,7 @@ def build_model(spec: ModelSpec, precision: str = "fp32", seed: int | None = Non
     previous_policy = keras.config.dtype_policy()
     keras.config.set_dtype_policy(_POLICIES[precision])
     try:
-        model = MODELS.get(spec.name, _users_model if ":" in spec.name else application)(spec)
+        model = users_model(spec, table) if ":" in spec.name else MODELS.get(spec.name, application)(spec)
         _check_input(model, spec)
         _check_output(model, spec)
         if spec.embedding:
@@ -85,42 +82,6 @@ def _with_embedding(model: keras.Model, spec: ModelSpec) -> keras.Model:
     embedding = keras.layers.Dropout(0.0, name=HEAD_DROPOUT)(embedding)
     logits = keras.layers.Dense(spec.classes, name=head_of(model)[1].name)(embedding)
     return keras.Model(model.inputs[0], logits, name=model.name)
-
-
-def _users_model(spec: ModelSpec) -> keras.Model:
-    module_name, _, function_name = spec.name.partition(":")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # `python -m hvdtrain` looks there, so the `hvdtrain` script must too
-    try:
-        function = lent_function(spec.name) or getattr(importlib.import_module(module_name), function_name)
-        inspect.signature(function).bind(spec.classes, **spec.options)
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        if is_private_to_a_program(spec.name) and not isinstance(error, TypeError):
-            raise InputError(
-                f"model {spec.name} is a function of the script or notebook that trained it. "
-                "From Python, pass that function as `model`; or put it in a module, and give --model module:function."
-            ) from error
-        raise InputError(
-            f"model {spec.name}: {error}. It should name a function(classes, **model_options) in a module that is "
-            "in the current folder or on PYTHONPATH."
-        ) from error
-    model = function(spec.classes, **spec.options)
-    if not isinstance(model, keras.Model):
-        raise InputError(f"model {spec.name} returned a {type(model).__name__}, not a keras.Model.")
-    _allow_python_control_flow(model)
-    if getattr(model, "inputs", None):
-        return model
-    inputs = keras.Input(spec.input_shape, name="inputs")
-    return keras.Model(inputs, model(inputs), name="model")
-
-
-def _allow_python_control_flow(model: keras.Model) -> None:
-    """A user's layers may branch on tensors, as `fit` allows. AutoGraph is slow, so it rewrites only those."""
-    for _, layer in walk(model):
-        call = type(layer).call
-        if not call.__module__.startswith("keras."):
-            with suppress(Exception):  # without its source, it runs as written
-                layer.call = MethodType(tf.autograph.to_graph(call), layer)
 
 
 def _check_input(model: keras.Model, spec: ModelSpec) -> None:

@@ -47,6 +47,12 @@ def head_of(model: keras.Model) -> tuple[str, keras.Layer]:
     return [(path, layer) for path, layer in walk(model) if layer.weights][-1]
 
 
+def with_two_outputs(tensors: Mapping[str, np.ndarray], head_path: str) -> dict[str, np.ndarray]:
+    """Turns a head's one logit z into the two logits (0, z), whose softmax is the sigmoid of z."""
+    head = {name: tensor for name, tensor in tensors.items() if name.startswith(head_path)}
+    return {**tensors, **{name: np.concatenate([np.zeros_like(it), it], axis=-1) for name, it in head.items()}}
+
+
 def check_fit(wanted: Mapping[str, np.ndarray], offered: Mapping[str, np.ndarray], source: str) -> None:
     problems = [f"{name} is missing" for name in wanted if name not in offered]
     problems += [f"{name} has no place in the model" for name in offered if name not in wanted]

@@ -1,5 +1,6 @@
 """`eval`, `predict` and `export`, from their options on. Each takes its device first, and only then TensorFlow."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,7 @@ def export(options: ExportOptions, out_dir: Path | None, device: DeviceOptions) 
     import tensorflow as tf
 
     if options.format == "onnx":
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reports to Microsoft unless its import finds this
         from hvdtrain.serving.onnx_export import export_onnx as write
     else:
         from hvdtrain.serving.export import export as write

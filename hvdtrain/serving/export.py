@@ -2,22 +2,20 @@
 
 import functools
 import os
-import shutil
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
 import tensorflow as tf
 
-from hvdtrain.atomic import PARTIAL_SUFFIX
 from hvdtrain.datasets.imagenet import display_name
 from hvdtrain.engine.objective import class_logits, probabilities_of
 from hvdtrain.errors import InputError
-from hvdtrain.input.views import crop_and_resize
 from hvdtrain.models.keras_files import Standalone
 from hvdtrain.models.pretrained import Pretrained
 from hvdtrain.serving.graph_decoding import decode_upright
+from hvdtrain.serving.preprocessing import PREPROCESSING_FILE, as_evaluated, preprocessing_text, shown_shape
+from hvdtrain.serving.staging import staging_folder
 from hvdtrain.stores.path import StorePath
 from hvdtrain.stores.transfers import written_through_disk
 
@@ -37,19 +35,15 @@ def export(trained: Pretrained, out_dir: Path) -> Path:
     def write(folder: Path) -> None:
         tf.saved_model.save(module, str(folder), signatures)
         standalone.save(folder)
+        (folder / PREPROCESSING_FILE).write_text(preprocessing_text(trained, {}))
 
     try:
         if isinstance(out_dir, StorePath):
             written_through_disk(version := _next_version(out_dir), write, last="saved_model.pb")
             return version
-        out_dir.mkdir(parents=True, exist_ok=True)
-        partial = Path(tempfile.mkdtemp(prefix=".", suffix=PARTIAL_SUFFIX, dir=out_dir))
-        try:
-            write(partial)
-            partial.chmod(out_dir.stat().st_mode)
-            return partial.rename(_next_version(out_dir))
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+        with staging_folder(out_dir) as staged:
+            write(staged)
+            return staged.rename(_next_version(out_dir))
     except (OSError, tf.errors.OpError) as error:  # TensorFlow's own file errors are not OSErrors
         raise InputError(f"{out_dir}: cannot be written: {_cause(error)}. Nothing was exported.") from error
 
@@ -70,8 +64,8 @@ def _signatures(trained: Pretrained, standalone: Standalone) -> dict[str, tf.typ
     names = [name.encode(errors="backslashreplace") for name in spec.class_names]
     display_names = [display_name(name).encode(errors="backslashreplace") for name in spec.class_names]
 
-    def classify(inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        logits = class_logits(standalone.classifier(inputs, training=False))
+    def classify(outputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        logits = class_logits(outputs)
         probabilities = probabilities_of(logits, spec.multi_label)
         top = tf.math.top_k(probabilities, min(_TOP_K, spec.classes))
         return {
@@ -83,18 +77,27 @@ def _signatures(trained: Pretrained, standalone: Standalone) -> dict[str, tf.typ
             "top_probabilities": top.values,
         }
 
-    def embed(inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        assert standalone.features is not None
-        return {"embedding": standalone.features(inputs, training=False)}
+    def embed(outputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {"embedding": outputs}
 
     def signature(head: _Head, given: tf.TensorSpec, to_image: Callable[[tf.Tensor], tf.Tensor] | None) -> object:
+        model = standalone.classifier if head is classify else standalone.features
+        assert model is not None
+
+        def run(batch: tf.Tensor) -> tf.Tensor:
+            return model(tf.cast(batch, tf.float32), training=False)
+
         def serve(inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-            if to_image is not None:
-                shown = tf.TensorSpec([*view.image_size, 3], tf.uint8)
-                inputs = tf.map_fn(
-                    lambda one: crop_and_resize(view, to_image(one), view.image_size), inputs, fn_output_signature=shown
-                )
-            return head(tf.cast(inputs, tf.float32))
+            if to_image is None:
+                return head(run(inputs))
+
+            def shown(one: tf.Tensor) -> tf.Tensor:
+                return as_evaluated(view, to_image(one))
+
+            if view.crop == "rect":  # the pictures of one request differ in shape, so each runs by itself
+                row = tf.TensorSpec(model.outputs[0].shape[1:])
+                return head(tf.map_fn(lambda one: run(shown(one)[None])[0], inputs, fn_output_signature=row))
+            return head(run(tf.map_fn(shown, inputs, fn_output_signature=tf.TensorSpec(shown_shape(view), tf.uint8))))
 
         return tf.function(serve, autograph=False).get_concrete_function(given)
 

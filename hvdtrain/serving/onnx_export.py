@@ -1,9 +1,8 @@
 """An ONNX model, with a description of the preprocessing that it expects."""
 
-import json
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -13,14 +12,15 @@ import tf2onnx
 from tf2onnx.handler import tf_op
 
 from hvdtrain.atomic import write_atomically
-from hvdtrain.datasets.imagenet import display_name
 from hvdtrain.engine.objective import class_logits, probabilities_of
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.models.keras_files import Standalone
 from hvdtrain.models.pretrained import Pretrained
+from hvdtrain.serving.preprocessing import PREPROCESSING_FILE, preprocessing_text, shown_shape, shown_sizes
+from hvdtrain.serving.staging import staging_folder
+from hvdtrain.stores.path import StorePath
 
-FORMAT_VERSION = 1
-MODEL, PREPROCESSING = "model.onnx", "preprocessing.json"
+MODEL = "model.onnx"
 _OPSET = 17
 _OUTPUT = "probabilities"
 _NOTHING_WRITTEN = "Nothing was exported; --format savedmodel does not need the conversion."
@@ -32,23 +32,38 @@ def export_onnx(trained: Pretrained, out_dir: Path) -> Path:
         raise InputError(f"{trained.source}: has {size / 1e9:.1f} GB of weights, and an ONNX file holds 2 GB.")
     # The model is held here to the end, since a traced function has only weak references to its weights.
     given, model = _input_of(trained), Standalone(trained)
-    classify, samples = _traced(model, given, trained.spec.multi_label), _samples(given)
-    if not np.isfinite(expected := classify(tf.constant(samples)).numpy()).all():
+    classify = _traced(model, given, trained.spec.multi_label)
+    checks = [(samples, classify(tf.constant(samples)).numpy()) for samples in _samples(trained)]
+    if not all(np.isfinite(expected).all() for _, expected in checks):
         raise InputError(f"{trained.source}: the model's outputs are NaN. Choose an earlier --checkpoint.")
     content = _converted(classify, given, trained.spec.name)
-    _check_agreement(content, {given.name: samples}, expected, trained.spec.name)
+    _check_agreement(content, given.name, checks, trained.spec.name)
+    described = {"name": given.name, "dtype": given.dtype.name, "shape": given.shape.as_list()}
     try:
-        out_dir.mkdir(parents=True, exist_ok=True)
-        write_atomically(out_dir / MODEL, content)
-        write_atomically(out_dir / PREPROCESSING, json.dumps(_preprocessing(trained, given), indent=1) + "\n")
+        _replace_files(out_dir, content, preprocessing_text(trained, {"input": described, "output": _OUTPUT}))
     except OSError as error:
         raise InputError(f"{out_dir}: cannot be written: {error.strerror}. Choose another folder.") from error
     return out_dir / MODEL
 
 
+def _replace_files(out_dir: Path, model: bytes, preprocessing: str) -> None:
+    """The old description goes first, so that a kill never leaves a model beside another's class names."""
+    if isinstance(out_dir, StorePath):
+        (out_dir / PREPROCESSING_FILE).unlink(missing_ok=True)
+        write_atomically(out_dir / MODEL, model)
+        write_atomically(out_dir / PREPROCESSING_FILE, preprocessing)
+        return
+    with staging_folder(out_dir) as staged:
+        write_atomically(staged / MODEL, model)
+        write_atomically(staged / PREPROCESSING_FILE, preprocessing)
+        (out_dir / PREPROCESSING_FILE).unlink(missing_ok=True)
+        for name in (MODEL, PREPROCESSING_FILE):
+            (staged / name).replace(out_dir / name)
+
+
 def _input_of(trained: Pretrained) -> tf.TensorSpec:
     if trained.spec.takes_images:
-        return tf.TensorSpec([None, *trained.view.image_size, 3], tf.uint8, "images")
+        return tf.TensorSpec([None, *shown_shape(trained.view)], tf.uint8, "images")
     return tf.TensorSpec([None, *trained.spec.input_shape], tf.float32, "vectors")
 
 
@@ -66,9 +81,12 @@ def _traced(model: Standalone, given: tf.TensorSpec, multi_label: bool) -> Any:
         tf.config.run_functions_eagerly(was_eager)
 
 
-def _samples(given: tf.TensorSpec) -> np.ndarray:
-    shape, random = (2, *given.shape[1:]), np.random.default_rng(0)
-    return random.integers(0, 256, shape, np.uint8) if given.dtype == tf.uint8 else random.random(shape, np.float32)
+def _samples(trained: Pretrained) -> list[np.ndarray]:
+    """A random batch of two for each shape that the model is given."""
+    random = np.random.default_rng(0)
+    if not trained.spec.takes_images:
+        return [random.random((2, *cast(tuple[int, ...], trained.spec.input_shape)), np.float32)]
+    return [random.integers(0, 256, (2, *size, 3), np.uint8) for size in shown_sizes(trained.view)]
 
 
 def _converted(classify: Any, given: tf.TensorSpec, name: str) -> bytes:
@@ -85,29 +103,16 @@ def _converted(classify: Any, given: tf.TensorSpec, name: str) -> bytes:
     return model.SerializeToString()
 
 
-def _check_agreement(content: bytes, inputs: dict[str, np.ndarray], expected: np.ndarray, name: str) -> None:
+def _check_agreement(content: bytes, input_name: str, checks: list[tuple[np.ndarray, np.ndarray]], name: str) -> None:
     """The converter goes on past its own errors, so only running its result shows that it is the same model."""
+    onnxruntime.disable_telemetry_events()  # for a program that imported it before `calls.export` set the variable
     try:
-        (found,) = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]).run([_OUTPUT], inputs)
+        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        results = [(session.run([_OUTPUT], {input_name: samples})[0], expected) for samples, expected in checks]
     except Exception as error:  # ONNX Runtime's errors have no common base
         raise HvdtrainError(f"model {name}: ONNX Runtime cannot run it: {error}. {_NOTHING_WRITTEN}") from error
-    if found.shape != expected.shape or not np.allclose(found, expected, rtol=0.01, atol=1e-6):
+    if not all(it.shape == expected.shape and np.allclose(it, expected, 0.01, 1e-6) for it, expected in results):
         raise HvdtrainError(f"model {name}: ONNX Runtime and TensorFlow give different results. {_NOTHING_WRITTEN}")
-
-
-def _preprocessing(trained: Pretrained, given: tf.TensorSpec) -> dict[str, Any]:
-    view, names = trained.view, trained.spec.class_names
-    # As in `predict`, which shows every picture at one size.
-    crop = view.model_dump(mode="json") | {"crop": "center" if view.crop == "rect" else view.crop}
-    return {
-        "format": FORMAT_VERSION,
-        "input": {"name": given.name, "dtype": given.dtype.name, "shape": given.shape.as_list()},
-        "output": _OUTPUT,
-        **(crop if trained.spec.takes_images else {}),
-        "multi_label": trained.spec.multi_label,
-        "class_names": names,
-        "display_names": [display_name(name) for name in names],
-    }
 
 
 @tf_op("Erfc")

@@ -1,5 +1,6 @@
 """Classifies image files."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,9 @@ from hvdtrain.engine.network import Network
 from hvdtrain.engine.objective import class_logits, probabilities_of
 from hvdtrain.engine.state import Weights
 from hvdtrain.errors import InputError
-from hvdtrain.input.views import crop_and_resize
 from hvdtrain.models.pretrained import Pretrained
 from hvdtrain.models.registry import build_model
+from hvdtrain.serving.preprocessing import as_evaluated, shown_shape
 
 
 def predict(trained: Pretrained, files: Sequence[Path], top_k: int, batch_size: int) -> Iterator[dict[str, Any]]:
@@ -27,25 +28,26 @@ def predict(trained: Pretrained, files: Sequence[Path], top_k: int, batch_size: 
 
     @tf.function(input_signature=[tf.TensorSpec([None, None, 3], tf.uint8)], autograph=False)
     def fit(image: tf.Tensor) -> tf.Tensor:
-        return crop_and_resize(view, image, view.image_size)
+        return as_evaluated(view, image)
 
-    @tf.function(input_signature=[tf.TensorSpec([None, *view.image_size, 3], tf.uint8)], autograph=False)
+    @tf.function(input_signature=[tf.TensorSpec([None, *shown_shape(view)], tf.uint8)], autograph=False)
     def classify(images: tf.Tensor) -> tf.Tensor:
         return probabilities_of(class_logits(network.logits(images, *weights)), trained.spec.multi_label)
 
     for start in range(0, len(files), batch_size):
         results: list[dict[str, Any]] = [{"file": str(file)} for file in files[start : start + batch_size]]
-        images = []
+        by_shape = defaultdict(list)
         for result in results:
             try:
-                images.append(fit(decode_rgb(Path(result["file"]).read_bytes())))
+                image = fit(decode_rgb(Path(result["file"]).read_bytes()))
+                by_shape[tuple(image.shape)].append((result, image))
             except (OSError, UnreadableImage) as error:
                 result["error"] = getattr(error, "strerror", None) or str(error)
-        rows = iter(classify(tf.stack(images)).numpy() if images else ())
-        for result in results:
-            if "error" not in result:
-                result["predictions"] = _top(next(rows), trained, top_k)
-            yield result
+        for alike in by_shape.values():
+            rows = classify(tf.stack([image for _, image in alike])).numpy()
+            for (result, _), row in zip(alike, rows, strict=True):
+                result["predictions"] = _top(row, trained, top_k)
+        yield from results
 
 
 def _top(probabilities: np.ndarray, trained: Pretrained, count: int) -> list[dict[str, Any]]:

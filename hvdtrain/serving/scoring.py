@@ -29,6 +29,7 @@ from hvdtrain.runs.details import refuse_foreign_files, write_details
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.options import DEFAULT_DATA_DIR
 from hvdtrain.serving.options import ScoringOptions
+from hvdtrain.serving.preprocessing import shown_shape
 from hvdtrain.stores.path import StorePath
 from hvdtrain.strategy.loading import stored_table
 from hvdtrain.strategy.table import Synthetic
@@ -112,7 +113,7 @@ def _prepare(
         label_map = _label_map(source, trained, options.data_dir, speaks=cluster.rank == 0)
         with cluster.pulse.doing("fetching the data", slow=True):
             download([source] if cluster.local_rank == 0 else [], cluster.pulse.tick)
-        spec = replace(spec, input_shape=(None, None, 3) if view.crop == "rect" else (*view.image_size, 3))
+        spec = replace(spec, input_shape=shown_shape(view))
     execution = Execution.for_scoring(cluster.device, table, trained.precision, options.precision)
     network = Network(build_model(spec, execution.precision), spec)
     data = EvaluationSet(source, view, options.batch_size or (table.eval.batch_size if table else _PRETRAINED_BATCH))

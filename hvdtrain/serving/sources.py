@@ -11,7 +11,8 @@ from hvdtrain.flags import flag_group, switch
 from hvdtrain.models.spec import ModelSpec
 from hvdtrain.runs.checkpoint import RunState
 from hvdtrain.runs.checkpoint_store import open_checkpoints
-from hvdtrain.strategy.model_names import canonical_name
+from hvdtrain.strategy.model_functions import require_named_by_user
+from hvdtrain.strategy.model_names import canonical_name, is_keras_source
 
 if TYPE_CHECKING:
     from hvdtrain.models.pretrained import Pretrained
@@ -27,7 +28,10 @@ class ModelSource:
     checkpoint: str = _flag("latest", str, "WHICH", "latest, best or a step (default: {default})")
     pretrained: str | None = _flag(None, str, "SOURCE", "pretrained weights, in place of a run")
     model: str | None = _flag(
-        None, str, "NAME", "the keras.applications model that Keras weights are for, or a run's module:function"
+        None,
+        str,
+        "NAME",
+        "the keras.applications model that Keras weights are for, or the module:function that a run trained",
     )
     raw_weights: bool = _flag(False, switch, None, "of a run with `ema`, in place of their average")
 
@@ -38,22 +42,34 @@ class ModelSource:
             raise InputError("give either a run folder or --pretrained.")
         if self.run is not None:
             for checkpoint in open_checkpoints(self.run, self.checkpoint):
-                trained = from_checkpoint(checkpoint, str(self.run))
-                if self.model and ":" in self.model:  # the function may have moved since, as out of a notebook
-                    trained = replace(trained, spec=replace(trained.spec, name=self.model))
+                trained = self._with_users_function(from_checkpoint(checkpoint, str(self.run)))
                 yield (
                     replace(trained, tensors=checkpoint.group("model")) if self.raw_weights else trained,
                     checkpoint.state,
                 )
         elif self.pretrained is not None:
-            target = self.model and ModelSpec(canonical_name(self.model), imagenet_synsets(), (224, 224, 3))
-            pretrained = load_pretrained(self.pretrained, target or None)
+            if is_keras_source(self.pretrained) and ":" in (self.model or ""):
+                raise InputError(
+                    f"pretrained {self.pretrained}: Keras weights do not say how {self.model} wants its images "
+                    "normalised. Fine-tune them with a table that gives mean and std, and name that run."
+                )
+            target = ModelSpec(canonical_name(self.model), imagenet_synsets()) if self.model else None
+            pretrained = self._with_users_function(load_pretrained(self.pretrained, target))
             if not pretrained.spec.classes:
                 raise InputError(
                     f"pretrained {self.pretrained}: has no head, so it knows no classes. Fine-tune it first, and "
                     "name that run."
                 )
             yield pretrained, None
+
+    def _with_users_function(self, trained: "Pretrained") -> "Pretrained":
+        """Takes the function that --model names, which may have moved since the run, as out of a notebook."""
+        from hvdtrain.models.fingerprint import check_model_unchanged
+
+        spec = replace(trained.spec, name=self.model) if self.model and ":" in self.model else trained.spec
+        require_named_by_user(spec.name, trained.source, self.model)
+        check_model_unchanged(spec, trained.fingerprint, trained.source)
+        return replace(trained, spec=spec)
 
     def load(self) -> "Pretrained":
         if self.checkpoint == "all":

@@ -23,6 +23,14 @@ PRESETS: dict[str, dict[str, Any]] = {
     "convnext_b": {"depths": [3, 3, 27, 3], "widths": [128, 256, 512, 1024]},
     "mobilenet_v2": {},
 }
+# timm's names for models of ours.
+_TIMMS_NAMES = {
+    **{f"convnext_{size}": f"convnext_{size[0]}" for size in ("tiny", "small", "base")},
+    "vit_tiny_patch16_224": "vit_ti16",
+    **{f"vit_{size}_patch16_224": f"vit_{size[0]}16" for size in ("small", "base", "large")},
+    **{f"vit_{size}_patch14_dinov2": f"vit_{size[0]}14" for size in ("small", "base", "large")},
+    "mobilenetv2_100": "mobilenet_v2",
+}
 # A test holds both lists to what `models.registry` can build.
 _RESNETS = "resnet8 resnet20 resnet18 resnet18_cifar resnet34 resnet50 resnet101 resnet152".split()  # noqa: SIM905
 OWN_MODELS = [*_RESNETS, *PRESETS, "mlp"]
@@ -41,6 +49,8 @@ def canonical_name(name: str) -> str:
     known = [*OWN_MODELS, *APPLICATIONS]
     if ":" in name or name in (*known, FROM_WEIGHTS):
         return name
+    if ours := _TIMMS_NAMES.get(name.lower().replace("-", "_")):
+        return ours
     by_letters = {_letters(other): other for other in reversed(known)} | {"mobilenetv2": "MobileNetV2"}
     if match := by_letters.get(_letters(name)):
         return match

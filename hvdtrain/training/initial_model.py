@@ -18,6 +18,7 @@ from hvdtrain.models.tensors import tensors_of
 from hvdtrain.runs.checkpoint import Checkpoint
 from hvdtrain.runs.job import Job
 from hvdtrain.strategy.loading import stored_table
+from hvdtrain.strategy.model_functions import require_named_by_user
 from hvdtrain.strategy.model_names import FROM_WEIGHTS, canonical_name
 from hvdtrain.strategy.overrides import with_model_of_weights
 from hvdtrain.strategy.pixel_scale import rescaled_statistics
@@ -38,6 +39,7 @@ def settle_model(table: Table, cluster: Cluster, resumed: Checkpoint | None) -> 
     if table.model == FROM_WEIGHTS and table.pretrained and cluster.rank == 0:
         if resumed:
             stored = stored_table(resumed.state.table)
+            require_named_by_user(stored.model, "the run to resume")
             choice = stored.model, stored.eval.view()
         else:
             pretrained = load_pretrained(table.pretrained)
@@ -48,6 +50,7 @@ def settle_model(table: Table, cluster: Cluster, resumed: Checkpoint | None) -> 
 
 def resumed_model(job: Job, checkpoint: Checkpoint, precision: str) -> InitialModel:
     spec = replace(ModelSpec.from_json(checkpoint.state.model), input_shape=_input_shape(job))
+    require_named_by_user(spec.name, "the run to resume", job.table.model)
     check_image_sizes(spec, job.table.image_sizes())
     return InitialModel(spec, build_model(spec, precision), checkpoint.tensors)
 
@@ -63,6 +66,7 @@ def new_model(job: Job, cluster: Cluster, precision: str) -> InitialModel:
         blur_pool=table.blur_pool,
         bn_momentum=table.bn_momentum,
         multi_label=job.is_multi_label,
+        resizes_for_teacher=True,
     )
     if spec.name in application_names():  # some scale their input themselves
         spec = replace(spec, normalisation=application_normalisation(spec.name))
@@ -74,7 +78,7 @@ def new_model(job: Job, cluster: Cluster, precision: str) -> InitialModel:
         spec = replace(spec, normalisation=_normalisation(job, spec.normalisation))
     spec = cluster.broadcast(spec)
     check_image_sizes(spec, table.image_sizes())
-    model = build_model(spec, precision, table.seed)
+    model = build_model(spec, precision, table.seed, table)
     weights = None
     if cluster.rank == 0:
         weights = transplant(pretrained, model, spec) if pretrained else tensors_of(model)

@@ -24,6 +24,7 @@ from hvdtrain.runs.clock import Clock
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.report import RecordedRun, report_html
 from hvdtrain.strategy.loading import load_table
+from hvdtrain.strategy.model_functions import require_named_by_user
 from hvdtrain.training.session import train
 from hvdtrain.training.stopping import StopRequests
 from hvdtrain.tuning.measurements import write_file
@@ -63,6 +64,8 @@ def finetune(
             settled = replace(options, data_dir=data_dir, label_base=None, **weights)  # type: ignore[arg-type]
             Tuning(settled, cluster, Clock(), stop, is_ceiling=True).write(table, request)
         loaded = cluster.broadcast(load_table(table) if cluster.rank == 0 else None)
+        assert loaded is not None
+        require_named_by_user(loaded.model, table, request.get("model"))  # the folder may be someone else's
 
     training = options.for_training(
         strategy=str(table),

@@ -144,10 +144,11 @@ def _machine(cluster: Cluster) -> Machine:
 def _keys_of_pretrained(given: dict[str, Any]) -> tuple[dict[str, Any], int]:
     """The keys that name their model, and the size that they were trained at."""
     from hvdtrain.models.pretrained import load_pretrained
+    from hvdtrain.models.spec import ModelSpec
 
     source = str(given["pretrained"])
     if "model" in given and (source == "keras" or source.endswith((".h5", ".keras"))):
         return {}, 224
-    pretrained = load_pretrained(source)
+    pretrained = load_pretrained(source, ModelSpec(given["model"], ()) if "model" in given else None)
     options = {"model_options": pretrained.spec.options} if pretrained.spec.options else {}
     return {"model": pretrained.spec.name, **options}, min(pretrained.view.image_size)

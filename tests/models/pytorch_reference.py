@@ -58,6 +58,7 @@ def save_random(folder):
         config = transformers.AutoConfig.for_model(name, num_labels=7, **arguments)
         model = stir(transformers.AutoModelForImageClassification.from_config(config), batches["square"])
         model.save_pretrained(home := folder / f"transformers-{name}")
+        (home / "preprocessor_config.json").write_text(json.dumps({"do_normalize": False}))
         resampling = {"interpolate_pos_encoding": True} if name == "vit" else {}
         logits = {shape: model.double()(it.double(), **resampling).logits for shape, it in batches.items()}
         np.savez(home / "logits.npz", **logits)

@@ -79,7 +79,8 @@ def test_an_unknown_name_is_refused_without_tensorflow():
 
 def test_model_names():
     meant = {"resnet50": "resnet50", "ResNet50": "ResNet50", "ResNet-18": "resnet18", "ViT-S/16": "vit_s16"}
-    meant |= {"mobilenet_v2": "mobilenet_v2", "mobilenetv2": "MobileNetV2", "convnext_tiny": "ConvNeXtTiny"}
+    meant |= {"mobilenet_v2": "mobilenet_v2", "mobilenetv2": "MobileNetV2", "convnext_tiny": "convnext_t"}
+    meant |= {"ConvNeXtTiny": "ConvNeXtTiny", "convnext_large": "ConvNeXtLarge", "vit_base_patch16_224": "vit_b16"}
     assert {name: canonical_name(name) for name in meant} == meant
 
 

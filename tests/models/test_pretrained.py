@@ -81,6 +81,27 @@ def test_a_keras_weights_file(tiny_data, tmp_path, include_top):
     assert engine.network.spec.normalisation.std == (127.5, 127.5, 127.5)
 
 
+def tiny(classes):
+    body = [keras.layers.Conv2D(4, 1), keras.layers.GlobalMaxPooling2D(), keras.layers.Dropout(0.1)]
+    return keras.Sequential([keras.Input((None, None, 3)), *body, keras.layers.Dense(classes)])
+
+
+@pytest.mark.parametrize(("name", "outputs"), [("own.keras", 5), ("own.weights.h5", 1), ("own.h5", 7)])
+def test_a_keras_file_keeps_a_head_of_any_size_and_loses_no_tensor(tmp_path, name, outputs):
+    source, target = tiny(outputs), ModelSpec(f"{__name__}:tiny", ("a", "b", "c"))
+    source.compile("adam", "mse", metrics=["auc"])
+    source.optimizer.build(source.weights)
+    (source.save_weights if "weights" in name else source.save)(tmp_path / name)
+    found = load_pretrained(str(tmp_path / name), target)
+    assert found.spec.class_names == tuple(map(str, range(max(outputs, 2))))
+    assert (found.tensors["dense.0/kernel"][:, -outputs:] == source.layers[-1].kernel.numpy()).all()
+
+    source.add(keras.layers.Dense(9))
+    source.save_weights(tmp_path / "deeper.weights.h5")
+    with pytest.raises(hvdtrain.InputError, match=r"does not fit model .* have no place"):
+        load_pretrained(str(tmp_path / "deeper.weights.h5"), target)
+
+
 def test_an_earlier_run(tiny_data, tmp_path):
     hvdtrain.train(
         jobs.write_table(tmp_path, small_table(mean="data")), data_dir=tiny_data, log_dir=tmp_path / "run", max_steps=2

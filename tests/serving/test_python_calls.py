@@ -1,5 +1,8 @@
 import functools
 import json
+import os
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -37,8 +40,21 @@ def test_a_run_of_a_nameless_function_is_used_by_passing_it_again(cli, tiny_data
     with pytest.raises(hvdtrain.InputError, match="pass that function as `model`"):
         hvdtrain.evaluate(run)
     for call in (hvdtrain.evaluate, hvdtrain.export, functools.partial(hvdtrain.predict, images=pictures)):
-        with pytest.raises(hvdtrain.InputError, match="shape"):
+        with pytest.raises(hvdtrain.InputError, match="has changed since this run began"):
             call(run, model=functools.partial(user_models.small, width=5))
+
+
+def test_onnx_runtime_is_told_not_to_report_before_it_is_imported(trained, tmp_path, monkeypatch):
+    def stop_at_the_import(name, *_):
+        if name == "onnxruntime" and "hvdtrain.serving.onnx_export" in sys.modules:
+            raise InterruptedError(os.environ.get("ORT_DISABLE_TELEMETRY"))
+
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    for module in ("onnxruntime", "hvdtrain.serving.onnx_export"):
+        monkeypatch.delitem(sys.modules, module, raising=False)
+    monkeypatch.setattr(sys, "meta_path", [SimpleNamespace(find_spec=stop_at_the_import), *sys.meta_path])
+    with pytest.raises(InterruptedError, match=r"^1$"):
+        hvdtrain.export(trained, tmp_path, format="onnx")
 
 
 @pytest.mark.parametrize(

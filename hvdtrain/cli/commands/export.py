@@ -5,6 +5,8 @@ onnx: OUT_DIR/model.onnx, with its crop, size and class names in preprocessing.j
 """
 
 import argparse
+import signal
+import sys
 
 from hvdtrain.cli import flags
 from hvdtrain.errors import EXIT_DONE
@@ -23,5 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.pretrained and not args.out_dir:
         args.run, args.out_dir = None, args.run
-    print(export(flags.options_from(args, ExportOptions), args.out_dir, DeviceOptions("cpu")))
+    # A scheduler's SIGTERM ends the export as Ctrl-C does, so that it removes what it has half written.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        print(export(flags.options_from(args, ExportOptions), args.out_dir, DeviceOptions("cpu")))
+    finally:
+        signal.signal(signal.SIGTERM, before)
     return EXIT_DONE

@@ -1,107 +1,152 @@
-"""What timm's and transformers' configs say of a model's input and classes."""
+"""The keys of timm's and transformers' config.json that all families share."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from hvdtrain.datasets.imagenet import IMAGENET_CLASSES, imagenet_synsets, possible_numbers
 from hvdtrain.datasets.labels import numbered_classes
 from hvdtrain.errors import InputError
-from hvdtrain.models.spec import Normalisation
-from hvdtrain.strategy import values as v
-from hvdtrain.strategy.table import View
+from hvdtrain.models.hub.files import CONFIG_FILE, PROCESSOR_FILE
+from hvdtrain.models.hub.preprocessing import PUBLISHED_PROCESSORS, Processor, TimmPreprocessing
 
-_PILLOWS_BICUBIC = 3
-_CONVNEXT_SQUASHES_FROM = 384  # transformers' processor for ConvNeXt and ResNet crops only below this size
-
-
-class _Size(BaseModel):
-    shortest_edge: v.Side | None = None
-    height: v.Side = 224
-    width: v.Side = 224
-
-    def sides(self) -> tuple[int, int]:
-        return (self.shortest_edge, self.shortest_edge) if self.shortest_edge else (self.height, self.width)
+# Keys that change neither the tensors nor what a classifier computes from them in evaluation.
+_HARMLESS = {
+    "where the weights come from": """
+        _name_or_path name_or_path _commit_hash transformers_version tag url file source hf_hub_id hf_hub_filename
+        license description origin_url paper_name paper_ids notes label_descriptions custom_load finetuning_task
+    """,
+    "training only": """
+        initializer_range weight_init zero_init_last head_init_scale gradient_checkpointing loss_type
+        semantic_loss_ignore_index
+    """,
+    "what the tensors show anyway": "num_classes num_labels num_features pool_size first_conv classifier",
+    "other sizes that the model takes": """
+        image_size dynamic_img_size fixed_input_size min_input_size test_input_size test_crop_pct test_pool_size
+    """,
+    "how PyTorch runs it": """
+        dtype torch_dtype torchscript use_bfloat16 tf_legacy_loss chunk_size_feed_forward attn_implementation
+        _attn_implementation _attn_implementation_autoset return_dict output_attentions output_hidden_states
+    """,
+    "outputs that no classifier reads": """
+        stage_names out_features out_indices _out_features _out_indices do_pooling apply_layernorm reshape_hidden_states
+        encoder_stride pooler_act pooler_output_size use_mask_token
+    """,
+    "text generation, which older transformers wrote for every model": """
+        use_cache is_decoder is_encoder_decoder add_cross_attention tie_encoder_decoder tie_word_embeddings max_length
+        min_length do_sample early_stopping num_beams num_beam_groups diversity_penalty temperature top_k top_p
+        typical_p repetition_penalty length_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size
+        num_return_sequences output_scores return_dict_in_generate remove_invalid_values
+    """,
+}
+_HARMLESS_KEYS = {key for keys in _HARMLESS.values() for key in keys.split()}
+_DROPOUT_KEYS = r"(\w+_)?(dropout|drop(_path|_block|_connect)?)(_prob|_rate)?"
+_Names = dict[str, str | int] | list[str | int]
 
 
 class Config(BaseModel):
-    """The keys that all families share. The defaults are torchvision's."""
-
     model_config = ConfigDict(protected_namespaces=())
 
+    settings: dict[str, Any] = Field({}, exclude=True)  # every key that has a value, for a family to look up its own
+
     architecture: str | None = None  # timm's name for the model
+    pretrained_cfg: dict[str, Any] = {}
     model_args: dict[str, Any] = {}
+    label_names: _Names = []
+    labels: _Names = []  # timm's older name for them
+    label_offset: Annotated[int, Field(ge=0)] = 0  # outputs before the first class
+
     model_type: str | None = None  # transformers' name for the family
-    settings: dict[str, Any] = {}  # every key, for a family to look up its own
-
-    names: dict[str, Any] | list[Any] = Field([], validation_alias=AliasChoices("id2label", "label_names"))
-    mean: v.PerChannel[v.Number] = Field((0.485, 0.456, 0.406), validation_alias=AliasChoices("mean", "image_mean"))
-    std: v.PerChannel[v.Positive] = Field((0.229, 0.224, 0.225), validation_alias=AliasChoices("std", "image_std"))
-    do_normalize: bool = True
-    do_rescale: bool = True
-    rescale_factor: v.Positive = 1 / 255
-
-    input_size: tuple[Literal[3], v.Side, v.Side] = (3, 224, 224)
-    crop_pct: Annotated[v.Positive, Field(le=2)] | None = None
-    crop_mode: Literal["center", "squash"] = "center"
-    interpolation: str = "bilinear"
-    size: _Size | None = None
-    crop_size: _Size | None = None
-    do_center_crop: bool = True
-    resample: int | None = None
+    architectures: list[str] = []
+    id2label: _Names = {}
+    label2id: dict[str, Any] = {}  # read only where nothing else names the classes
+    problem_type: Literal["single_label_classification", "multi_label_classification"] | None = None
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
+        """As in timm, `model_args` win over the top level, and that over `pretrained_cfg`."""
         before, after = (
             it if isinstance(it := values.get(key), dict) else {} for key in ("pretrained_cfg", "model_args")
         )
-        settings = {key: it for key, it in (before | dict(values) | after).items() if it is not None}
-        try:
+        settings = {key: it for level in (before, values, after) for key, it in level.items() if it is not None}
+        with _reading(CONFIG_FILE):
             return cls.model_validate(settings | {"settings": settings})
-        except ValidationError as error:
-            problem = error.errors()[0]
-            cause = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-            raise InputError(f"its config has {problem['loc'][0]} {problem['input']!r:.80}, which {cause}.") from None
 
-    @field_validator("size", "crop_size", mode="before")
-    @classmethod
-    def _square_if_a_number(cls, size: Any) -> Any:
-        if isinstance(size, dict):
-            return {key: side for key, side in size.items() if side is not None}
-        return {"height": size, "width": size}
+    @property
+    def is_transformers(self) -> bool:
+        """transformers also wraps timm's models, and then leaves all to timm."""
+        return bool(self.model_type and not self.architecture)
 
-    def normalisation(self) -> Normalisation:
-        scale = round(1 / self.rescale_factor, 6) if self.do_rescale else 1
-        mean, std = (self.mean, self.std) if self.do_normalize else ((0, 0, 0), (1, 1, 1))
-        return Normalisation(tuple(scale * it for it in mean), tuple(scale * it for it in std))
+    def keys_left_to_the_family(self, has_processor: bool) -> list[str]:
+        followed = set(Config.model_fields) - {"settings"}
+        if not (self.is_transformers or has_processor):
+            followed |= {*TimmPreprocessing.model_fields, "img_size"}
+        known = followed | _HARMLESS_KEYS
+        return [key for key in self.settings if key not in known and not re.fullmatch(_DROPOUT_KEYS, key)]
 
-    def view(self) -> View:
-        """timm states a crop outright. transformers has three kinds of processor, which their keys tell apart."""
-        crop: Literal["center", "snapped", "squash"] = self.crop_mode
-        size, fraction = self.input_size[1:], self.crop_pct or 0.875
-        if self.size and self.crop_size and self.do_center_crop:
-            size, fraction = self.crop_size.sides(), min(self.crop_size.sides()) / min(self.size.sides())
-            crop = "squash" if self.model_type == "vit" and not self.size.shortest_edge else "snapped"
-        elif self.size:
-            size = self.size.sides()
-            is_convnexts = self.crop_pct or self.model_type in ("resnet", "convnext", None)
-            if not (is_convnexts and size[0] < _CONVNEXT_SQUASHES_FROM):
-                crop, fraction = "center" if self.size.shortest_edge and not is_convnexts else "squash", 1
-        is_bicubic = self.interpolation == "bicubic" or self.resample == _PILLOWS_BICUBIC
-        kernel: Literal["bicubic", "bilinear"] = "bicubic" if is_bicubic else "bilinear"
-        return View(image_size=size, crop=crop, crop_fraction=min(fraction, 1), interpolation=kernel)
+    def preprocessing(self, processor: Mapping[str, Any], model_type: str) -> TimmPreprocessing | Processor | None:
+        """`model_type` is the family's, for a config that names none. None where nothing tells the preprocessing."""
+        if not (processor or self.is_transformers):
+            return self._timms_preprocessing()
+        model_type = self.model_type or model_type
+        if not processor and (model_type == "dinov2" or self.settings.get("image_size", 224) == 224):
+            processor = PUBLISHED_PROCESSORS.get(model_type, {})
+        with _reading(PROCESSOR_FILE):
+            return Processor.from_json(processor, model_type) if processor else None
 
-    def class_names(self, count: int) -> tuple[str, ...]:
-        """ImageNet's classes go by their WordNet IDs, however the config spells them."""
-        stated = self.names if isinstance(self.names, dict) else {str(n): it for n, it in enumerate(self.names)}
-        if not count or all(name == f"LABEL_{label}" for label, name in stated.items()):  # transformers' placeholders
+    def _timms_preprocessing(self) -> TimmPreprocessing:
+        values = ({"interpolation": "bicubic"} if self.architecture else {}) | self.settings
+        if size := values.get("img_size"):
+            values["input_size"] = [3, *size] if isinstance(size, list) else [3, size, size]
+        with _reading(CONFIG_FILE):
+            return TimmPreprocessing.model_validate(values)
+
+    def class_names(self, outputs: int) -> tuple[str, ...]:
+        """ImageNet's classes go by their WordNet IDs, however the config spells them. A single output is a yes or no,
+        and so stands for two classes."""
+        stated = self._stated_names() if outputs else {}
+        count = 2 if outputs == 1 else outputs
+        if not stated:
             return imagenet_synsets() if count == IMAGENET_CLASSES else tuple(numbered_classes(count))
+        if outputs == 1 and stated.keys() == {"0"}:
+            return f"not {stated['0']}", stated["0"]
         if stated.keys() != set(numbered_classes(count)):
             raise InputError(
-                f"its config.json names {len(stated)} classes, which are not those of its head, 0 to {count - 1}. "
+                f"its config.json names {len(stated)} classes, which are not those of its head, 0 to {outputs - 1}. "
                 "Correct it."
             )
-        names = tuple(str(stated[label]) for label in numbered_classes(count))
+        names = tuple(stated[label] for label in numbered_classes(count))
         is_imagenet = possible_numbers(names[-IMAGENET_CLASSES:]) == [[n] for n in range(IMAGENET_CLASSES)]
         return imagenet_synsets() if is_imagenet and names[:-IMAGENET_CLASSES] in ((), ("background",)) else names
+
+    def _stated_names(self) -> dict[str, str]:
+        """Each output's name, from whichever keys hold more than transformers' placeholders."""
+        found = {}
+        for key in ("id2label", "label_names", "labels"):
+            names = getattr(self, key)
+            pairs = names.items() if isinstance(names, dict) else enumerate(names)
+            found[key] = {str(label): str(name) for label, name in pairs}
+        found = {key: it for key, it in found.items() if not _are_placeholders(it)}
+        if len(found) > 1 and any(it != next(iter(found.values())) for it in found.values()):
+            raise InputError(f"its config.json names the classes differently in {' and '.join(found)}. Remove one.")
+        inverted = {str(label): name for name, label in self.label2id.items()}
+        return next(iter(found.values()), {} if _are_placeholders(inverted) else inverted)
+
+
+def _are_placeholders(names: Mapping[str, str]) -> bool:
+    return all(name == f"LABEL_{label}" for label, name in names.items())
+
+
+@contextmanager
+def _reading(file: str) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        if problem["type"] == "extra_forbidden":
+            cause = "hvdtrain does not know. If it leaves the pixels as they are, remove it"
+        raise InputError(f"its {file} has {problem['loc'][0]!s:.80} {problem['input']!r:.80}, which {cause}.") from None

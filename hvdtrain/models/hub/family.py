@@ -1,8 +1,8 @@
 """What is needed to read one family's weights, and the renaming of tensors that all share."""
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +13,15 @@ from hvdtrain.models.hub.config import Config
 Tensors = dict[str, np.ndarray]
 
 TORCH_BN_EPSILON = 1e-5
-# What DistributedDataParallel, torch.compile and Lightning put around a model.
-_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|model)\.")
+IN_SEQUENTIAL = r"(?:\.\d)*"  # follows the name of a head that was replaced by, say, Sequential(Dropout, Linear)
+# What DistributedDataParallel, torch.compile, Lightning and transformers put around a model.
+_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|model|timm_model)\.")
 _NORM_KINDS = {"weight": "gamma", "bias": "beta", "running_mean": "moving_mean", "running_var": "moving_variance"}
-# Arguments of timm's models that change neither the tensors nor what evaluation computes.
-_HARMLESS_ARGUMENTS = r"\w*drop\w*|num_classes|img_size|dynamic_img_size|weight_init|zero_init_last|head_init_scale"
+# transformers' classes whose head, if any, reads the features as ours does.
+_STOCK_CLASSES = (
+    r"(TF|Flax)?(ViT|Dinov2|ResNet|ConvNext|MobileNetV2|TimmWrapper)(Model|Backbone|ForImageClassification)"
+)
+_SUPPORTED_BY_ALL = {"num_channels": (3,), "in_chans": (3,), "pruned_heads": ({},)}
 
 
 class Found(NamedTuple):
@@ -26,33 +30,50 @@ class Found(NamedTuple):
     name: str
     tensors: Tensors
     options: dict[str, Any]
+    shown: dict[str, Any]  # for each of the family's `shape_keys`, the value that the tensors show
     bn_epsilon: float | None = None
 
 
 @dataclass(frozen=True)
 class Family:
     title: str
-    model_types: str  # a pattern for transformers' `model_type`
-    architectures: str  # and one for timm's `architecture`
+    model_types: tuple[str, ...]  # transformers' names for it
+    architectures: str  # a pattern for timm's `architecture`
     # From a pattern for their layer or bare parameter to our layer. A named group counts from 0, and we do from 1.
     layers: Mapping[str, str]
     identify: Callable[[Tensors, Config], Found]
-    # The settings that may change what is computed, each with the values that we can run.
-    supported: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
-    shape_arguments: tuple[str, ...] = ()  # of timm's models; the tensors show them, or `identify` reads them
+    implied: Callable[[Collection[str], Tensors], dict[str, Any]]  # the keys that bare tensors' own names stand for
+    # Each key of a config is shared by all families, or listed in one of these four.
+    supported: Mapping[str, tuple[Any, ...]]  # may change what is computed: the values that we can run
+    shape_keys: tuple[str, ...] = ()  # must agree with the tensors
+    followed: tuple[str, ...] = ()  # by `identify`
+    first_values: tuple[str, ...] = ()  # of tensors, which training has replaced
     unused: str = "(?!)"  # a pattern for tensors that no classifier reads
 
-    def check(self, config: Config) -> None:
+    def check(self, config: Config, has_processor: bool) -> None:
         """A variant may have the very tensors of the plain model, so that only its config gives it away."""
-        supported = {"num_channels": (3,), "in_chans": (3,), **self.supported}
-        known = "|".join([_HARMLESS_ARGUMENTS, *supported, *self.shape_arguments])
+        supported = {**_SUPPORTED_BY_ALL, **self.supported}
         odd = [key for key, values in supported.items() if config.settings.get(key, values[0]) not in values]
-        odd += [key for key in config.model_args if key in config.settings and not re.fullmatch(known, key)]
+        if not all(re.fullmatch(_STOCK_CLASSES, name) for name in config.architectures):
+            odd.append("architectures")
         if odd:
             raise InputError(
-                f"its config.json has {odd[0]:.80} {config.settings[odd[0]]!r:.80}, which hvdtrain's {self.title} "
-                f"cannot follow. Choose the weights of a plain {self.title}."
+                f"{_has(config, odd[0])}, which hvdtrain's {self.title} cannot follow. Choose the weights of a plain "
+                f"{self.title}."
             )
+        known = (*supported, *self.shape_keys, *self.followed, *self.first_values)
+        if unknown := [key for key in config.keys_left_to_the_family(has_processor) if key not in known]:
+            raise InputError(
+                f"{_has(config, unknown[0])}, which hvdtrain does not know for a {self.title}. If the model computes "
+                "the same without that key, remove it."
+            )
+
+    def check_shapes(self, config: Config, found: Found) -> None:
+        for key in self.shape_keys:
+            if key in config.settings and config.settings[key] not in (found.shown[key], [found.shown[key]] * 2):
+                raise InputError(
+                    f"{_has(config, key)}, and its tensors show {found.shown[key]}. It is another model's."
+                )
 
     def knows(self, name: str) -> bool:
         return self._our_name(name) is not None
@@ -64,13 +85,26 @@ class Family:
                 continue
             if (ours := self._our_name(name)) is None:
                 raise InputError(f"its tensor {name:.200} is not part of a plain {self.title}.")
+            if ours in tensors and ours.startswith("head/") and re.search(r"\.\d\.\w+$", name):
+                raise InputError(f"has a head of several layers, such as {name}, and hvdtrain's heads have one.")
             if ours in tensors:
                 raise InputError(f"holds {name} under a second name too. Save one model only.")
+            if value.dtype.kind in "biuc":
+                raise InputError(
+                    f"its tensor {name:.200} is of type {value.dtype}. Quantised weights mean nothing without their "
+                    "scales: choose the float16, bfloat16 or float32 ones."
+                )
             tensors[ours] = np.ascontiguousarray(_in_keras_order(value, ours), np.float32)
+            if not np.isfinite(tensors[ours]).all():
+                raise InputError(f"its tensor {name:.200} holds NaN or infinity.")
+        if "head/kernel" in tensors:
+            if pooler := next((name for name in theirs if "pooler." in name), None):
+                raise InputError(f"has both a head and {pooler:.200}, and does not say whether the head reads that.")
+            tensors.setdefault("head/bias", np.zeros(tensors["head/kernel"].shape[-1:], np.float32))
         return tensors
 
     def _our_name(self, name: str) -> str | None:
-        name = _WRAPPERS.sub("", name)
+        name = _WRAPPERS.sub("", name).replace(".in_proj_", ".in_proj.")  # as torch's own attention names its layer
         layer, _, kind = name.rpartition(".")
         if kind not in _NORM_KINDS:  # a bare parameter, which is a layer's kernel here
             layer, kind = name, "weight"
@@ -83,11 +117,19 @@ class Family:
         return None
 
 
+def _has(config: Config, key: str) -> str:
+    return f"its config.json has {key:.80} {config.settings[key]!r:.80}"
+
+
+def any_matches(pattern: str, names: Collection[str]) -> bool:
+    return any(re.search(pattern, name) for name in names)
+
+
 def _in_keras_order(value: np.ndarray, name: str) -> np.ndarray:
     if value.ndim == 4:  # from (out, in, height, width)
         return value.transpose(2, 3, 0, 1) if "_depthwise" in name else value.transpose(2, 3, 1, 0)
-    if value.ndim == 1 and name.endswith("/kernel"):  # a learned vector
-        return value[None]
+    if name.endswith("_layer_scale/kernel"):  # a learned vector
+        return value.reshape(1, -1)
     return value.T if value.ndim == 2 else value
 
 

@@ -1,7 +1,9 @@
 """A model's files, on disk or on the Hugging Face Hub."""
 
 import json
+import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,12 @@ from hvdtrain.locations import user_path
 
 WEIGHTS_FILE = "model.safetensors"
 CONFIG_FILE = "config.json"
-_PROCESSOR_FILE = "preprocessor_config.json"
+PROCESSOR_FILE = "preprocessor_config.json"
+_PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02")  # of what torch.save writes, now and before PyTorch 1.6
+_CONVERT = (
+    "hvdtrain does not open PyTorch's own format, a pickle that can run any code. In PyTorch, call "
+    f'safetensors.torch.save_model(model, "{WEIGHTS_FILE}").'
+)
 
 
 class ModelFiles:
@@ -29,17 +36,21 @@ class ModelFiles:
             raise InputError("is neither a file, a folder, `keras` nor a Hugging Face OWNER/NAME.")
 
     def config(self) -> dict[str, Any]:
-        """With transformers' preprocessing, which has a file of its own. Empty if the weights come bare."""
-        config = self._json(CONFIG_FILE)
-        return config if "architecture" in config else config | self._json(_PROCESSOR_FILE)
+        """Empty if the weights come bare."""
+        return self._json(CONFIG_FILE)
+
+    def processor(self) -> dict[str, Any]:
+        return self._json(PROCESSOR_FILE)
 
     def tensors(self) -> dict[str, np.ndarray]:
         path = self._weights if self._is_local else self._download(WEIGHTS_FILE)
         if path is None or not path.exists():
-            raise InputError(f"has no {WEIGHTS_FILE}. Save the weights as one file of that format and name.")
+            raise InputError(f"has no {WEIGHTS_FILE}. Save the weights as one file of that format and name. {_CONVERT}")
         try:
             return safetensors.numpy.load_file(path)
         except (safetensors.SafetensorError, OSError, TypeError, ValueError, AttributeError) as error:
+            if _is_pickle(path):
+                raise InputError(f"is no safetensors file. {_CONVERT}") from error
             raise InputError(f"is not a readable safetensors model: {error}.") from error
 
     def _json(self, name: str) -> dict[str, Any]:
@@ -55,6 +66,7 @@ class ModelFiles:
     def _download(self, name: str) -> Path | None:
         """None only if the Hub has said, now or before, that there is no such file: an outage must not hide one."""
         require_extra("pretrained", "huggingface_hub", "Downloading pretrained weights")
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # read when the library is imported
         import huggingface_hub
         from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
@@ -68,3 +80,9 @@ class ModelFiles:
                 return None
             cause = str(error).partition("\n")[0]
             raise InputError(f"is no file or folder here, and its {name} cannot be downloaded: {cause}") from error
+
+
+def _is_pickle(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(4).startswith(_PICKLE_STARTS)
+    return False

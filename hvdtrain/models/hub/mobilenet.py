@@ -1,20 +1,34 @@
-"""MobileNetV2, as timm and transformers name its tensors."""
+"""MobileNetV2, as timm, torchvision and transformers name its tensors."""
 
 from collections.abc import Iterator
 
+from hvdtrain.errors import InputError
 from hvdtrain.models.hub.config import Config
-from hvdtrain.models.hub.family import TORCH_BN_EPSILON, Family, Found, Tensors, shape_of
+from hvdtrain.models.hub.family import IN_SEQUENTIAL, TORCH_BN_EPSILON, Family, Found, Tensors, any_matches, shape_of
 from hvdtrain.models.mobilenet import STAGES
 
 _BLOCK = r"blocks\.(?P<s>[1-6])\.(?P<b>\d)\."
 _GOOGLES_EPSILON = 1e-3
+_OUR_BLOCKS = [f"stage{stage}_block{n + 1}" for stage, (_, _, blocks, _) in enumerate(STAGES, 1) for n in range(blocks)]
+
+
+def _torchvisions_layers() -> Iterator[tuple[str, str]]:
+    """It numbers the stem, the blocks and the last convolution in one row, and likewise the layers of a block."""
+    units = {"0": "stem", str(len(_OUR_BLOCKS) + 1): "final"}
+    for index, block in enumerate(_OUR_BLOCKS, 1):
+        roles = ["expand", "depthwise"] if index > 1 else ["depthwise"]
+        units |= {rf"{index}\.conv\.{place}": f"{block}_{role}" for place, role in enumerate(roles)}
+        yield rf"features\.{index}\.conv\.{len(roles)}", f"{block}_project_conv"
+        yield rf"features\.{index}\.conv\.{len(roles) + 1}", f"{block}_project_bn"
+    for pattern, unit in units.items():
+        yield rf"features\.{pattern}\.0", f"{unit}_conv"
+        yield rf"features\.{pattern}\.1", f"{unit}_bn"
 
 
 def _transformers_layers() -> Iterator[tuple[str, str]]:
     """It counts the first block as part of the stem, and the others without their stages."""
-    ours = [f"stage{stage}_block{n + 1}" for stage, (_, _, blocks, _) in enumerate(STAGES, 1) for n in range(blocks)]
     units = {r"conv_stem\.first_conv": "stem", "conv_1x1": "final"}
-    for index, block in enumerate(ours):
+    for index, block in enumerate(_OUR_BLOCKS):
         theirs = rf"layer\.{index - 1}" if index else "conv_stem"
         for part, role in {"expand_1x1": "expand", "conv_3x3": "depthwise", "reduce_1x1": "project"}.items():
             units[rf"{theirs}\.{part}"] = f"{block}_{role}"
@@ -24,19 +38,21 @@ def _transformers_layers() -> Iterator[tuple[str, str]]:
 
 
 def _identify(tensors: Tensors, config: Config) -> Found:
-    is_googles, last_channels = config.model_type is not None, STAGES[-1][1]
+    is_googles, last_channels = config.is_transformers, STAGES[-1][1]
     alpha = shape_of(tensors, f"stage{len(STAGES)}_block1_project_bn/gamma", 1)[0] / last_channels
     options = {
         "alpha": config.settings.get("depth_multiplier", alpha),
         "tf_padding": config.settings.get("tf_padding", is_googles),
     }
     epsilon = config.settings.get("layer_norm_eps", _GOOGLES_EPSILON if is_googles else TORCH_BN_EPSILON)
-    return Found("mobilenet_v2", tensors, options, epsilon)
+    if not isinstance(epsilon, float) or not 0 < epsilon < 1:
+        raise InputError(f"its config.json has layer_norm_eps {epsilon!r:.80}, which should be between 0 and 1.")
+    return Found("mobilenet_v2", tensors, options, {}, epsilon)
 
 
 MOBILENET = Family(
     "MobileNetV2",
-    model_types="mobilenet_v2",
+    model_types=("mobilenet_v2",),
     architectures=r"mobilenetv2_\d{3}",
     layers={
         "conv_stem": "stem_conv",
@@ -53,10 +69,12 @@ MOBILENET = Family(
         _BLOCK + "bn3": "stage{}_block{}_project_bn",
         "conv_head": "final_conv",
         "bn2": "final_bn",
-        "classifier": "head",
+        f"classifier{IN_SEQUENTIAL}": "head",
+        **dict(_torchvisions_layers()),
         **dict(_transformers_layers()),
     },
     identify=_identify,
+    implied=lambda names, _: {"model_type": "mobilenet_v2"} if any_matches(r"first_conv\.", names) else {},
     supported={
         "hidden_act": ("relu6",),
         "global_pool": ("avg",),
@@ -67,4 +85,5 @@ MOBILENET = Family(
         "first_layer_is_expansion": (True,),
         "finegrained_output": (True,),
     },
+    followed=("depth_multiplier", "tf_padding", "layer_norm_eps"),
 )

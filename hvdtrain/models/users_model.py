@@ -1,0 +1,95 @@
+"""The model that a user's `module:function` returns."""
+
+import importlib
+import inspect
+import sys
+from contextlib import suppress
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import MethodType
+
+import keras
+import tensorflow as tf
+
+from hvdtrain.errors import InputError
+from hvdtrain.models.spec import ModelSpec
+from hvdtrain.models.tensors import walk
+from hvdtrain.strategy.model_functions import (
+    ModelFunction,
+    is_private_to_a_program,
+    lent_function,
+    private_function_error,
+)
+from hvdtrain.strategy.table import Table
+
+
+def users_model(spec: ModelSpec, table: Table | None) -> keras.Model:
+    model = _call_function(spec)
+    _allow_python_control_flow(model)
+    functional = model
+    if not getattr(model, "inputs", None):
+        inputs = keras.Input(spec.input_shape, name="inputs")
+        functional = keras.Model(inputs, model(inputs), name="model")
+    if table:
+        _check_loss(model, spec, table, has_one_logit=functional.outputs[0].shape[-1] == 1)
+    return functional
+
+
+def _call_function(spec: ModelSpec) -> keras.Model:
+    try:
+        function = lent_function(spec.name) or _imported(spec.name)
+        inspect.signature(function).bind(spec.classes, **spec.options)
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        if is_private_to_a_program(spec.name) and not isinstance(error, TypeError):
+            raise private_function_error(spec.name) from error
+        raise InputError(
+            f"model {spec.name}: {error}. It should name a function(classes, **model_options) in a module that is "
+            "in the current folder or on PYTHONPATH."
+        ) from error
+    model = function(spec.classes, **spec.options)
+    if not isinstance(model, keras.Model):
+        raise InputError(f"model {spec.name} returned a {type(model).__name__}, not a keras.Model.")
+    return model
+
+
+def _imported(name: str) -> ModelFunction:
+    """The current folder is searched last, and only if it holds the named module: it may be a downloaded run."""
+    module_name, _, function_name = name.partition(":")
+    here = str(Path.cwd())
+    if here not in sys.path and PathFinder.find_spec(module_name.partition(".")[0], [here]):
+        sys.path.append(here)
+    return getattr(importlib.import_module(module_name), function_name)
+
+
+def _allow_python_control_flow(model: keras.Model) -> None:
+    """A user's layers may branch on tensors, as `fit` allows. AutoGraph is slow, so it rewrites only those."""
+    for _, layer in walk(model):
+        call = type(layer).call
+        if not call.__module__.startswith("keras."):
+            with suppress(Exception):  # without its source, it runs as written
+                layer.call = MethodType(tf.autograph.to_graph(call), layer)
+
+
+def _check_loss(model: keras.Model, spec: ModelSpec, table: Table, has_one_logit: bool) -> None:
+    """Refuses a model that asks for another loss than the table's, which is the one that the trainer minimises."""
+    for method in ("compute_loss", "train_step"):
+        if not getattr(type(model), method).__module__.startswith("keras."):
+            raise InputError(
+                f"model {spec.name} has a {method} of its own, which the trainer does not call: the table gives the "
+                "loss and the optimizer. Remove it; a layer can add a term with add_loss."
+            )
+    if not model.compiled or model.loss is None:
+        return
+    kinds = ["categorical_crossentropy", "sparse_categorical_crossentropy"]
+    if spec.multi_label or table.loss != "softmax" or has_one_logit:
+        kinds = ["binary_crossentropy"]
+    loss = keras.losses.get(model.loss) if isinstance(model.loss, str) else model.loss
+    function = getattr(loss, "fn", loss)  # Keras's loss classes wrap its loss functions
+    smoothing = getattr(loss, "label_smoothing", 0)
+    is_tables = function in [getattr(keras.losses, kind) for kind in kinds] and smoothing in (0, table.label_smoothing)
+    if not is_tables:
+        name = getattr(loss, "__name__", type(loss).__name__)
+        raise InputError(
+            f"model {spec.name} is compiled with the loss {name}, and the trainer uses the table's. Remove the call "
+            "of compile, and set the table's loss, label_smoothing and class_weights."
+        )

@@ -1,0 +1,56 @@
+"""Tells an exported model's callers, and its own graph, how the run's evaluation cuts a picture."""
+
+import functools
+import json
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.datasets.imagenet import display_name
+from hvdtrain.input.views import RECT_ASPECTS, crop_and_resize, output_sizes
+from hvdtrain.models.pretrained import Pretrained
+from hvdtrain.strategy.table import View
+
+PREPROCESSING_FILE = "preprocessing.json"
+_FORMAT_VERSION = 1
+_FORMAT_VERSION_OF_RECT = 2
+
+
+def shown_sizes(view: View) -> list[tuple[int, int]]:
+    """The heights and widths at which the model sees pictures: under `rect` one for each aspect, and otherwise one."""
+    aspects = RECT_ASPECTS if view.crop == "rect" else np.ones(1)
+    pictures = np.stack([np.ones_like(aspects), aspects], axis=1)
+    return [(height, width) for height, width in output_sizes(view, pictures).tolist()]
+
+
+def shown_shape(view: View) -> tuple[int | None, ...]:
+    return (None, None, 3) if view.crop == "rect" else (*view.image_size, 3)
+
+
+def as_evaluated(view: View, image: tf.Tensor) -> tf.Tensor:
+    """Crops and scales one uint8 picture inside a graph, to the size that evaluation gives it."""
+    if view.crop != "rect":
+        return crop_and_resize(view, image, view.image_size)
+    height, width = tf.unstack(tf.cast(tf.shape(image)[:2], tf.float64))
+    nearest = tf.argmin(tf.abs(tf.math.log(width / height / RECT_ASPECTS)), output_type=tf.int32)
+    crops = [functools.partial(crop_and_resize, view, image, size) for size in shown_sizes(view)]
+    return tf.ensure_shape(tf.switch_case(nearest, crops), shown_shape(view))
+
+
+def preprocessing_text(trained: Pretrained, signature: dict[str, Any]) -> str:
+    """The content of preprocessing.json. `signature` holds the keys that describe the model's input and output."""
+    view, spec = trained.view, trained.spec
+    crop = view.model_dump(mode="json") if spec.takes_images else {}
+    if crop.get("crop") == "rect":
+        pairs = zip(RECT_ASPECTS.tolist(), shown_sizes(view), strict=True)
+        crop["rectangles"] = [{"aspect": aspect, "image_size": size} for aspect, size in pairs]
+    document = {
+        "format": _FORMAT_VERSION_OF_RECT if "rectangles" in crop else _FORMAT_VERSION,
+        **signature,
+        **crop,
+        "multi_label": spec.multi_label,
+        "class_names": spec.class_names,
+        "display_names": [display_name(name) for name in spec.class_names],
+    }
+    return json.dumps(document, indent=1) + "\n"
