@@ -15,7 +15,7 @@ from hvdtrain.runs.planning import PlanOptions, describe_plan
 from hvdtrain.serving import calls
 from hvdtrain.serving.options import ExportOptions, PredictOptions, ScoringOptions
 from hvdtrain.serving.sources import ModelSource
-from hvdtrain.signals import noting_stop_signals
+from hvdtrain.signals import deferring_stop_signals, pass_on
 from hvdtrain.strategy.loading import load_table, table_from_values
 from hvdtrain.strategy.model_functions import lending
 from hvdtrain.strategy.overrides import Overrides
@@ -67,12 +67,14 @@ def train(
     from the number of classes to a Keras model.
 
     `callback` runs on rank 0 with each record of metrics.jsonl. If it returns True, the run saves and stops.
-    If it raises, the run saves and stops, and the error is raised here.
+    If it raises, the run saves and stops, and the error is raised here. So is Ctrl-C's KeyboardInterrupt.
     """
     from hvdtrain.training import session
 
-    with noting_stop_signals(), _table_options(TrainOptions, strategy, options) as given:
-        return session.train(given, callback)[0]
+    with deferring_stop_signals(), _table_options(TrainOptions, strategy, options) as given:
+        summary, _ = session.train(given, callback)
+    pass_on(summary["reason"])  # another rank may have had the signal
+    return summary
 
 
 def tune(data_dir: Location, budget: float | str, out: Location, **options: Any) -> dict[str, Any]:
@@ -83,7 +85,7 @@ def tune(data_dir: Location, budget: float | str, out: Location, **options: Any)
     from hvdtrain.tuning import session
     from hvdtrain.tuning.options import TuneOptions
 
-    with noting_stop_signals(), _naming_the_model(options) as keywords:
+    with deferring_stop_signals(), _naming_the_model(options) as keywords:
         keywords |= {"data_dir": data_dir, "budget": budget, "out": out}
         return session.tune(flags.options_from_keywords(TuneOptions, keywords))
 
@@ -102,9 +104,11 @@ def finetune(
     from hvdtrain.tuning import finetuning
     from hvdtrain.tuning.options import FinetuneOptions
 
-    with noting_stop_signals(), _naming_the_model(options) as keywords:
+    with deferring_stop_signals(), _naming_the_model(options) as keywords:
         given = flags.options_from_keywords(FinetuneOptions, keywords | {"log_dir": log_dir})
-        return finetuning.finetune(None if source is None else flags.path(source), given, callback)[0]
+        summary, _ = finetuning.finetune(None if source is None else flags.path(source), given, callback)
+    pass_on(summary["reason"])
+    return summary
 
 
 def evaluate(run: Location | None = None, **options: Any) -> Any:

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from hvdtrain.errors import EXIT_STOPPED, HvdtrainError
+
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _received: list[str] = []
 
@@ -21,6 +23,27 @@ def shielding_children() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+@contextmanager
+def deferring_stop_signals() -> Iterator[None]:
+    """For a call from Python. A signal first lets the run save, and then ends the caller too, so that a loop over runs
+    does not go on: Ctrl-C as KeyboardInterrupt, and the others as SystemExit."""
+    with noting_stop_signals():
+        try:
+            yield
+        except HvdtrainError as error:
+            if error.exit_code != EXIT_STOPPED or not _received:
+                raise
+        pass_on(received_signal())
+
+
+def pass_on(reason: str | None) -> None:
+    """Raises if `reason` is the name of a stop signal."""
+    if reason == signal.SIGINT.name:
+        raise KeyboardInterrupt
+    if reason in (number.name for number in STOP_SIGNALS):
+        raise SystemExit(EXIT_STOPPED)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 import hvdtrain
-from tests import user_models
+from tests import jobs, user_models
 from tests.jobs import ROOT, small_table, write_pictures, write_table
 
 PHASE = {"epoch": (0, 1), "lr": 0.1, "batch_size": 8, "image_size": 32}
@@ -76,3 +77,23 @@ def test_prepare_works_in_a_script_without_a_main_guard(cli, tmp_path):
 def test_prepare_checks_its_keywords(tmp_path, keywords, message):
     with pytest.raises(hvdtrain.InputError, match=message):
         hvdtrain.prepare(tmp_path, tmp_path / "data", **keywords)
+
+
+@pytest.mark.parametrize(("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+def test_a_signal_saves_the_run_and_then_reaches_the_caller(tmp_path, number, raised):
+    def callback(record):
+        if record["step"] == 0:
+            signal.raise_signal(number)
+
+    flags = {"log_dir": tmp_path, "verbosity": 0, "tensorboard": False, "max_steps": 9}
+    with pytest.raises(raised):
+        hvdtrain.train("mlp-synthetic", callback, **flags)
+    assert jobs.summary(tmp_path)["reason"] == number.name
+    assert 0 < jobs.checkpoint(tmp_path).state.step < 9
+    assert hvdtrain.train("mlp-synthetic", **flags)["step"] == 9
+
+
+@pytest.mark.parametrize("name", ["sgd", "SGD", "sgd_momentum"])
+def test_sgd_is_told_its_names(name):
+    with pytest.raises(hvdtrain.InputError, match="SGD has two names here: `momentum`, or `nesterov`"):
+        hvdtrain.plan({"phases": [PHASE], "optimizer": name})

@@ -51,6 +51,8 @@ def test_the_first_example_runs_and_the_kernel_outlives_an_error_and_an_interrup
     assert "has no 'x' split" in kernel(failing)
 
     endless = "hvdtrain.train(table, data_dir='data', log_dir='long', num_epochs=10_000, max_steps={})"
-    assert "(SIGINT)" in kernel(endless.format(None), interrupt_at="img/s")
+    caught = f"try:\n    {endless.format(None)}\nexcept KeyboardInterrupt:\n    print('interrupted')"
+    printed = kernel(caught, interrupt_at="img/s")
+    assert "(SIGINT)" in printed and printed.endswith("interrupted\n")
     stopped_at = jobs.summary(tmp_path / "long")["step"]
     assert f"Resuming from the checkpoint of step {stopped_at}" in kernel(endless.format(stopped_at + 1))

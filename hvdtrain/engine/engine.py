@@ -10,6 +10,7 @@ import tensorflow as tf
 from hvdtrain.cluster.connect import Cluster
 from hvdtrain.datasets.class_matching import LabelMap
 from hvdtrain.engine.allreduce import Votes
+from hvdtrain.engine.batch_norm_statistics import BatchNormStatistics
 from hvdtrain.engine.evaluation import Evaluator
 from hvdtrain.engine.execution import Execution
 from hvdtrain.engine.gradients import Recipe
@@ -58,6 +59,7 @@ class Engine:
             groups=WeightGroups.of(model, table),
         )
         self.state = State(self.network, table, execution.scaling, tensors)
+        self.batch_norm = BatchNormStatistics(self, model, tensors)
         self.teaching = Teaching(teacher) if teacher else None
         objective = Objective(table, spec.multi_label, class_weights(job))
         mixes = any(phase.mixup or phase.cutmix for phase in table.phases)

@@ -29,6 +29,23 @@ def gather_results(cluster: Cluster, own: list[_Result]) -> np.ndarray:
     return everyone[np.argsort(everyone[:, 0])]
 
 
+class _Answers:
+    """A rank's multi-label results, in 5 bytes for each image and class. Joining batches would need that twice."""
+
+    def __init__(self, images: int, classes: int) -> None:
+        self.indices = np.empty(images, int)
+        self.targets = np.empty((images, classes), bool)
+        self.rows = np.empty((images, 2 + classes), np.float32)
+        self._filled = 0
+
+    def add(self, indices: np.ndarray, labels: np.ndarray, rows: np.ndarray) -> None:
+        places = slice(self._filled, self._filled + len(indices))
+        self.indices[places] = indices
+        self.targets[places] = labels
+        self.rows[places] = np.asarray(rows)[: len(indices)]
+        self._filled = places.stop
+
+
 class Evaluator:
     def __init__(
         self, network: Network, data: EvaluationSet, cluster: Cluster, xla: bool, label_map: LabelMap | None = None
@@ -64,7 +81,10 @@ class Evaluator:
 
     def evaluate(self, weights: Weights, wants_to_stop: Callable[[], bool] = lambda: False) -> Scores | None:
         """None if any rank wanted to stop before the end."""
-        cluster, results = self._cluster, []
+        cluster = self._cluster
+        results: list[_Result] = []
+        spec = self._network.spec
+        answers = _Answers(sum(len(it.indices) for it in self._own), spec.classes) if spec.multi_label else None
         batches = self.data.read(self._own, cluster.device.cores, cluster.device.name)
         for turn in range(math.ceil(len(self.data.batches) / cluster.size)):
             if turn % _BATCHES_BETWEEN_STOP_CHECKS == 0 and any(cluster.allgather(wants_to_stop())):
@@ -72,9 +92,15 @@ class Evaluator:
             if batch := next(batches, None):
                 labels = self._as_models(batch.labels)
                 results.append((batch.indices, labels, self._run(weights, batch.inputs, labels)))
+            if answers and len(results) > 1:  # the device works on the latest batch meanwhile
+                answers.add(*results.pop(0))
             cluster.pulse.tick()
+        if answers:
+            for result in results:
+                answers.add(*result)
+            return self._multi_label_scores(answers)
         own = [(indices, labels, np.asarray(rows)[: len(labels)]) for indices, labels, rows in results]
-        return self._multi_label_scores(own) if self._network.spec.multi_label else self._single_label_scores(own)
+        return self._single_label_scores(own)
 
     def _single_label_scores(self, own: list[_Result]) -> SingleLabelScores:
         indices, labels, losses, ranks, answers, confidences = gather_results(self._cluster, own).T
@@ -85,12 +111,11 @@ class Evaluator:
         predictions = np.where(np.isfinite(ranks), predictions, NO_ANSWER)
         return SingleLabelScores(labels.astype(int), losses, ranks, predictions, confidences)
 
-    def _multi_label_scores(self, own: list[_Result]) -> MultiLabelScores:
-        cluster, classes = self._cluster, self._network.spec.classes
-        nothing = np.empty(0, int), np.empty((0, classes), np.int8), np.empty((0, 2 + classes), np.float32)
-        indices, targets, rows = map(np.concatenate, zip(nothing, *own, strict=True))
+    def _multi_label_scores(self, own: _Answers) -> MultiLabelScores:
+        cluster = self._cluster
+        rows = own.rows
         scores = score_multi_label(
-            indices, targets, rows[:, 0], rows[:, 1], rows[:, 2:], cluster.allgather, cluster.total
+            own.indices, own.targets, rows[:, 0], rows[:, 1], rows[:, 2:], cluster.allgather, cluster.total
         )
         self._check_each_once(scores.images.indices)
         return scores

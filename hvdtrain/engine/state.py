@@ -15,6 +15,7 @@ from hvdtrain.models.tensors import check_fit
 from hvdtrain.strategy.table import Table
 
 _COUNTERS = ("good_in_a_row", "skipped_in_a_row", "skipped", "updates", "backbone_updates")
+MOVING = "moving_"  # before a group's name: its moving averages, where the group has measured statistics
 _WARM = 2**40  # updates
 
 
@@ -49,8 +50,9 @@ class State:
             return _variable(layout.pack(saved) if (saved := group(name)) else np.zeros(layout.size, np.float32))
 
         self._network, self._is_dynamic = network, scaling.is_dynamic
-        self.model = Weights.of(network, group("model"))
-        self.ema = Weights.of(network, group("ema") or group("model")) if table.ema is not None else None
+        self.model = Weights.of(network, group("model") | group(f"{MOVING}model"))
+        average = group("ema") | group(f"{MOVING}ema") or group("model")
+        self.ema = Weights.of(network, average) if table.ema is not None else None
         self.slots = {
             name: [slot(name, part.weights) for part in network.parts] for name in OPTIMIZERS[table.optimizer].slots
         }

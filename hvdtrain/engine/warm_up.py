@@ -91,7 +91,7 @@ def _try_alone(engine: Engine, phase: PlannedPhase) -> None:
     """With no collective, in which a rank that ran out of memory would leave the others waiting. In their place, it
     holds on to as much memory as their results and the waiting batches take."""
     micro_batches = _sample_of(engine.micro_batches(phase))
-    waiting = BATCHES_ON_DEVICE + 2 if engine.cluster.device.is_gpu else 0
+    waiting = BATCHES_ON_DEVICE + 2 + engine.batch_norm.batches_kept(phase) if engine.cluster.device.is_gpu else 0
     held: list[object] = [_blank_batch(engine, phase, engine.micro_batches(phase)) for _ in range(waiting)]
     held += [_zero_sums(engine)] if engine.cluster.sharing_ranks > 1 else []
     count = sum(it.size for it in engine.micro_batches(phase))

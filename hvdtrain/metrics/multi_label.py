@@ -14,6 +14,7 @@ from hvdtrain.runs.details import CalibrationBin, ClassScores, Confusion, Mistak
 
 _WRONG_LABELS_KEPT = 10  # an untrained model says yes to half of the classes
 _NONE = -1
+_LOGITS_AT_ONCE = 2**18  # sorting them takes 25 bytes for each
 
 
 class Images(NamedTuple):
@@ -131,10 +132,17 @@ def score_multi_label(
     allgather: Callable[[Any], list[Any]],
     total: Callable[[np.ndarray], np.ndarray],
 ) -> MultiLabelScores:
-    """Every rank calls it with its own images, which may be none."""
-    logits, is_right = np.where(np.isnan(logits), -np.inf, logits), targets > 0
-    rows, classes = np.nonzero(is_right)
-    own_images = Images(indices, losses, ranks, *_wrong_answers(np.where(is_right, -np.inf, logits)))
+    """Every rank calls it with its own images, which may be none. It makes no copy of all their `logits`, and replaces
+    NaN in them by minus infinity."""
+    wrong_answers = []
+    yeses = np.zeros(logits.shape[1], int)
+    blocks = logits.size // _LOGITS_AT_ONCE + 1
+    for block, is_right in zip(np.array_split(logits, blocks), np.array_split(targets, blocks), strict=True):
+        block[np.isnan(block)] = -np.inf
+        wrong_answers.append(_wrong_answers(np.where(is_right, -np.inf, block)))
+        yeses += (block > 0).sum(axis=0)
+    rows, classes = np.nonzero(targets)
+    own_images = Images(indices, losses, ranks, *map(np.concatenate, zip(*wrong_answers, strict=True)))
     shares = allgather((own_images, Labels(indices[rows], classes.astype(np.int32), logits[rows, classes])))
     images = Images(*map(np.concatenate, zip(*(share for share, _ in shares), strict=True)))
     labels = Labels(*map(np.concatenate, zip(*(share for _, share in shares), strict=True)))
@@ -152,10 +160,8 @@ def score_multi_label(
         np.mean(_at_least(it, it) / counts) if len(it) else np.nan
         for it, counts in zip(thresholds, retrieved, strict=True)
     ]
-    sums = sum(counting.calibration_sums(_sigmoid(it), hits) for it, hits in zip(logits.T, is_right.T, strict=True))
-    return MultiLabelScores(
-        images, labels, total((logits > 0).sum(axis=0)), np.array(precisions), total(np.array(sums))
-    )
+    sums = sum(counting.calibration_sums(_sigmoid(it), hits) for it, hits in zip(logits.T, targets.T, strict=True))
+    return MultiLabelScores(images, labels, total(yeses), np.array(precisions), total(np.array(sums)))
 
 
 def _wrong_answers(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

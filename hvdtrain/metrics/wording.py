@@ -17,6 +17,13 @@ def describe_scores(scores: Mapping[str, Any]) -> str:
     return words
 
 
+def describe_earlier_best(summary: Mapping[str, Any]) -> str:
+    """Returns a sentence with a leading space where the run's model is not the one that was scored last."""
+    if summary["default_checkpoint"] != "best" or (best := summary["best"])["step"] == summary["eval_step"]:
+        return ""
+    return f" The run's model is the best one, of step {best['step']}: {describe_scores(best)}"
+
+
 def describe_raw(average: Mapping[str, Any], raw: Mapping[str, Any]) -> str:
     key, name = ("map", "mAP") if "map" in raw else ("top1", "top-1")
     words = f"the raw weights have {name} {raw[key]:.2%}"

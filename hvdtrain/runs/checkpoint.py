@@ -5,15 +5,19 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import safetensors.numpy
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, TypeAdapter
 
 from hvdtrain.atomic import write_atomically
 from hvdtrain.errors import HvdtrainError, InputError
+from hvdtrain.runs.records import describe_invalid
+from hvdtrain.strategy.loading import stored_table
+from hvdtrain.strategy.table import Precision
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # in 1, `metrics` is the whole log, and no group holds moving averages
 TENSORS, STATE, METRICS, CHECKSUMS = "tensors.safetensors", "state.json", "metrics.jsonl", "SHA256SUMS"
 FILES = (TENSORS, STATE, METRICS, CHECKSUMS)
 
@@ -31,20 +35,43 @@ class RunState:
     model: dict[str, Any]
     data: dict[str, dict[str, Any]]
     order_version: int
-    splits: list[int]  # for each phase, the parts that a slice is cut into
-    precision: str = "fp32"
-    step: int = 0
+    splits: list[PositiveInt]  # for each phase, the parts that a slice is cut into
+    precision: Precision = "fp32"
+    step: NonNegativeInt = 0
     clock: dict[str, float] = field(default_factory=dict)
     evaluation: dict[str, Any] | None = None  # the latest
     best: dict[str, Any] | None = None
     worst_classes: list[dict[str, Any]] = field(default_factory=list)
 
+    @property
+    def is_best(self) -> bool:
+        return self.best is not None and self.best["step"] == self.step
+
+    def default_checkpoint(self) -> Literal["best", "latest"]:
+        """Returns which checkpoint is the run's model. Early stopping goes on past the best one only to be sure."""
+        return "best" if self.best and stored_table(self.table).eval.plateau else "latest"
+
+
+class _Versioned(BaseModel):
+    format: int
+
+
+class _Scores(BaseModel):
+    step: int
+
+
+class _Contents(BaseModel):
+    """Checks the scores of a `RunState`. Its table, model and data are checked where they are used."""
+
+    evaluation: _Scores | None = None
+    best: _Scores | None = None
+
 
 @dataclass
 class Checkpoint:
     state: RunState
-    tensors: dict[str, np.ndarray]  # GROUP/NAME, where the groups are model, ema, counters and the optimizer's slots
-    metrics: str
+    tensors: dict[str, np.ndarray]  # GROUP/NAME: model, ema, their moving averages, counters, the optimizer's slots
+    metrics: str  # the end of the log: every record from some step on
 
     def group(self, name: str) -> dict[str, np.ndarray]:
         prefix = f"{name}/"
@@ -85,10 +112,24 @@ def read_checkpoint(folder: Path) -> Checkpoint:
             raise DamagedCheckpoint(f"{folder / name} does not match its checksum")
         return content
 
-    state = json.loads(verified(STATE))
-    if (version := state.pop("format")) > FORMAT_VERSION:
-        raise InputError(f"{folder} is in checkpoint format {version}, which needs a newer hvdtrain.")
-    return Checkpoint(RunState(**state), safetensors.numpy.load(verified(TENSORS)), verified(METRICS).decode())
+    state = _parse_state(verified(STATE), folder)
+    try:
+        tensors = safetensors.numpy.load(verified(TENSORS))
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{folder / TENSORS}: matches its checksum, but cannot be read: {error}.") from None
+    return Checkpoint(state, tensors, verified(METRICS).decode(errors="replace"))
+
+
+def _parse_state(text: bytes, folder: Path) -> RunState:
+    """The checksum holds, so a fault here is an edit. It is refused, and no older checkpoint takes its place."""
+    try:
+        values = json.loads(text)
+        if (version := _Versioned.model_validate(values).format) > FORMAT_VERSION:
+            raise InputError(f"{folder} is in checkpoint format {version}, which needs a newer hvdtrain.")
+        _Contents.model_validate(values)
+        return TypeAdapter(RunState).validate_python(values)
+    except ValueError as error:
+        raise InputError(f"{folder / STATE}: {describe_invalid(error)}. Undo the edit to that file.") from None
 
 
 def _checksum_line(name: str, content: bytes) -> str:

@@ -118,8 +118,8 @@ class CheckpointStore:
                 _delete(folder.rename(self._partial_folder()))  # a kill midway must not leave a damaged checkpoint
 
 
-def open_checkpoints(run: Path, which: str = "latest") -> Iterator[Checkpoint]:
-    """`run` is a run folder or one checkpoint's folder. `which` is latest, best, all or a step."""
+def open_checkpoints(run: Path, which: str | None = None) -> Iterator[Checkpoint]:
+    """`run` is a run folder or one checkpoint's folder. `which` is latest, best, all or a step; None: the default."""
     if exists(run / STATE):
         yield read_checkpoint(run)
         return
@@ -130,13 +130,13 @@ def open_checkpoints(run: Path, which: str = "latest") -> Iterator[Checkpoint]:
     if which == "all":
         yield from map(read_checkpoint, by_step.values())
         return
-    if which in ("latest", "best"):
+    if which is None or which in ("latest", "best"):
         newest, problems = store.newest_whole()
         if newest is None:
             raise InputError(f"{run}: no checkpoint is whole: {'; '.join(problems)}.")
         for problem in problems:
             warn(f"{problem}. Using the checkpoint of step {newest.state.step}.")
-        if which == "latest":
+        if (which or newest.state.default_checkpoint()) == "latest":
             yield newest
             return
         if newest.state.best is None:

@@ -14,7 +14,10 @@ def stored_plan(state: RunState) -> Plan:
     table = stored_table(state.table)
     if table.synthetic:
         return Plan(table, table.synthetic.train)
-    return Plan(table, [state.data[f"{phase.data_dir}/{phase.prefix}"]["images"] for phase in table.phases])
+    sources = [f"{phase.data_dir}/{phase.prefix}" for phase in table.phases]
+    if table.ranks is None or not all(isinstance(state.data.get(it, {}).get("images"), int) for it in sources):
+        raise InputError("the checkpoint's state.json lacks the ranks or the data of its table. Undo the edit to it.")
+    return Plan(table, [state.data[source]["images"] for source in sources])
 
 
 def check_can_resume(job: Job, state: RunState, log_dir: Path, has_diverged: bool) -> list[str]:
@@ -32,7 +35,7 @@ def check_can_resume(job: Job, state: RunState, log_dir: Path, has_diverged: boo
 
 def _changes_to_data(job: Job, state: RunState, old: Plan) -> list[str]:
     changes = []
-    if (classes := tuple(state.model["class_names"])) != job.class_names:
+    if (classes := tuple(state.model.get("class_names") or ())) != job.class_names:
         differing = sorted(set(classes) ^ set(job.class_names))[:3]
         changes.append(f"classes: were {len(classes)}, now {len(job.class_names)} (not in both: {differing})")
     if (was_multi_label := state.model.get("multi_label", False)) != job.is_multi_label:
@@ -42,7 +45,8 @@ def _changes_to_data(job: Job, state: RunState, old: Plan) -> list[str]:
     for source in dict.fromkeys([*used, f"{old.table.eval.data_dir}/{old.table.eval.prefix}"]):
         if source in now and (was := state.data.get(source)) and was != now[source]:
             described = [
-                f"{data['images']:,} images, fingerprint {data['fingerprint'][:12]}" for data in (was, now[source])
+                f"{data.get('images', 0):,} images, fingerprint {data.get('fingerprint')!s:.12}"
+                for data in (was, now[source])
             ]
             changes.append(f"data {source}: was {described[0]}; now {described[1]}")
     return changes

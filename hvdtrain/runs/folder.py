@@ -14,6 +14,7 @@ from hvdtrain.runs.checkpoint import CHECKSUMS, STATE, TENSORS
 from hvdtrain.runs.checkpoint_store import CheckpointStore
 from hvdtrain.runs.details import remove_details
 from hvdtrain.runs.liveness import LOCK, RunLock
+from hvdtrain.runs.records import read_records
 
 FORMAT_VERSION = 1
 EVENTS_SUFFIX = ".hvdtrain"
@@ -106,12 +107,10 @@ class RunFolder:
             write_atomically(self.summary, json.dumps(summary, indent=2) + "\n")
 
     def read_metrics(self, with_samples: bool = True) -> list[dict[str, Any]]:
-        """Leaves out a last line that a kill has cut short."""
         try:
-            with self.metrics.open() as lines:
-                records = (json.loads(line) for line in lines if line.endswith("\n"))
-                return [record for record in records if with_samples or record["kind"] != "samples"]
-        except (OSError, ValueError) as error:
+            with self.metrics.open(encoding="utf-8-sig", errors="replace") as lines:
+                return [it for it in read_records(lines, self.metrics) if with_samples or it["kind"] != "samples"]
+        except OSError as error:
             raise InputError(f"{self.metrics}: cannot be read: {error}. Is {self.path} a run's --log_dir?") from error
 
     def settled_ranks(self) -> int | None:

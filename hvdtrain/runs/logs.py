@@ -8,6 +8,7 @@ from typing import Any
 
 from hvdtrain.atomic import write_atomically
 from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.records import read_records
 
 Record = dict[str, Any]
 
@@ -49,9 +50,9 @@ def other_scores(evaluation: Record) -> list[str]:
     ]
 
 
-def rewind_logs(folder: RunFolder, metrics: str) -> None:
-    """Makes both logs end where a checkpoint's `metrics` do, so that no step is repeated or missing."""
-    records = [json.loads(line) for line in metrics.splitlines()]
+def rewind_logs(folder: RunFolder, tail: list[Record]) -> None:
+    """Makes both logs end with a checkpoint's records, so that no step is repeated or missing."""
+    records = _records_before(folder, tail[0]["step"]) + tail if tail else []
     wanted = {(record["kind"], record["step"]): line for record in records if (line := text_line(record))}
     old = folder.text_log.read_text(errors="replace").split("\n")[:-1] if folder.text_log.exists() else []
     lines = []
@@ -63,7 +64,14 @@ def rewind_logs(folder: RunFolder, metrics: str) -> None:
         elif (key := (logged[1], int(logged[2]))) in wanted:
             lines.append(wanted.pop(key))
     write_atomically(folder.text_log, "".join(line + "\n" for line in [*lines, *wanted.values()]))
-    write_atomically(folder.metrics, metrics)
+    write_atomically(folder.metrics, "".join(map(metrics_line, records)))
+
+
+def _records_before(folder: RunFolder, step: int) -> list[Record]:
+    if not folder.metrics.exists():
+        return []
+    with folder.metrics.open(encoding="utf-8-sig", errors="replace") as lines:
+        return [it for it in read_records(lines, folder.metrics, skip_damaged=True) if it["step"] < step]
 
 
 def append(folder: RunFolder, log: Path, text: str) -> None:

@@ -15,7 +15,9 @@ _view = flag_group("in place of what the model was evaluated with")
 class ScoringOptions(DeviceOptions, ModelSource):
     """None means as in the run."""
 
-    checkpoint: str = _main("latest", str, "WHICH", "latest, best, all or a step (default: {default})")
+    checkpoint: str | None = _main(
+        None, str, "WHICH", "latest, best, all or a step (default: latest; with plateau, best)"
+    )
     data_dir: Path | None = _main(None, path, "D", "holds the size folders (default: the run's)")
     label_base: int | None = _main(None, OneOf(0, 1), None, "of foreign records, where it is ambiguous")
     details: Path | None = _main(None, path, "DIR", "write each class's scores, the confusions and every mistake there")

@@ -73,7 +73,7 @@ def _as_in_training(only: dict[str, Any], state: RunState | None) -> dict[str, A
     return only | {"is_majority": noted["is_majority"]} if noted and noted["name"] == only["name"] else only
 
 
-def _check_details_folder(folder: Path, checkpoint: str) -> None:
+def _check_details_folder(folder: Path, checkpoint: str | None) -> None:
     """Before the evaluation, which may take long."""
     if checkpoint == "all":
         raise InputError("--details is for one checkpoint. Give --checkpoint latest, best or a step.")

@@ -25,7 +25,7 @@ class ModelSource:
     """Each field is the flag of the same name."""
 
     run: Path | None = None
-    checkpoint: str = _flag("latest", str, "WHICH", "latest, best or a step (default: {default})")
+    checkpoint: str | None = _flag(None, str, "WHICH", "latest, best or a step (default: latest; with plateau, best)")
     pretrained: str | None = _flag(None, str, "SOURCE", "pretrained weights, in place of a run")
     model: str | None = _flag(
         None,

@@ -76,8 +76,8 @@ def checked_table(document: Document) -> Table:
 
 
 def stored_table(values: Mapping[str, Any]) -> Table:
-    """The inverse of `Table.to_json`."""
-    return build_table(Document("the stored table", dict(values)))
+    """The inverse of `Table.to_json`. A table that lacks `bn_statistics` was run with moving averages."""
+    return build_table(Document("the stored table", {"bn_statistics": "moving", **values}))
 
 
 def build_table(document: Document) -> Table:
@@ -123,7 +123,8 @@ def _with_defaults(document: Document) -> dict[str, Any]:
         except ValidationError:
             return values  # reported with the rest of the table
         if isinstance(evaluation or {}, dict):
-            values["eval"] = {"image_size": last.image_size, "data_dir": last.data_dir, **(evaluation or {})}
+            as_trained = {"image_size": last.image_size, "data_dir": last.data_dir, **last.matching_crop()}
+            values["eval"] = as_trained | (evaluation or {})
     return values
 
 

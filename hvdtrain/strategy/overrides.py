@@ -114,13 +114,27 @@ def settle_ranks(table: Table, running: int, num_gpus: int | None = None, first_
 
 
 def with_model_of_weights(table: Table, model: str, view: View) -> Table:
-    """The weights also say how to crop for evaluation, where the table does not."""
-    written = table._document.value.get("eval")
-    brought = view.model_dump(mode="json", exclude={"image_size", *(written if isinstance(written, dict) else ())})
-    return _changed(table, "pretrained", {"model": model, "eval": table.to_json()["eval"] | brought})
+    """Names the weights' model, and evaluates as they were evaluated, as far as that suits the training crops."""
+    brought: dict[str, Any] = {"interpolation": view.interpolation}
+    if view.crop != "squash" and not table.phases[-1].squashes:
+        brought |= {"crop": view.crop, "crop_fraction": max(view.crop_fraction, table.eval.crop_fraction)}
+    return _changed(table, "pretrained", {"model": model, "eval": _evaluation_with_defaults(table, brought)})
 
 
 def as_the_run_began(table: Table, stored: Table) -> Table:
+    """Gives a resumed run the defaults that it began with. Its evaluation crop stays while the training crop does."""
+    table = _as_shipped_then(table, stored)
+    former: dict[str, Any] = {} if table.states("bn_statistics") else {"bn_statistics": stored.bn_statistics}
+    if table.phases[-1].matching_crop() == stored.phases[-1].matching_crop():
+        former["eval"] = _evaluation_with_defaults(table, stored.eval.model_dump(include={"crop", "crop_fraction"}))
+    return _changed(table, "the run's start", former)
+
+
+def _evaluation_with_defaults(table: Table, defaults: dict[str, Any]) -> dict[str, Any]:
+    return table.to_json()["eval"] | {key: value for key, value in defaults.items() if not table.states("eval", key)}
+
+
+def _as_shipped_then(table: Table, stored: Table) -> Table:
     """A run of a shipped table that has since been corrected goes on in the former way, under the same name."""
     path = Path(table._document.name).resolve()
     if path.parent != pipelines_dir().resolve():

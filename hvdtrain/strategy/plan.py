@@ -20,6 +20,10 @@ class PlannedPhase:
     start_step: int
     end_step: int  # exclusive
 
+    @property
+    def batches_to_measure(self) -> int:
+        return batches_to_measure(self.images, self.global_batch, self.settings.image_size)
+
 
 @dataclass(frozen=True)
 class PlannedStep:
@@ -119,6 +123,13 @@ class Plan:
     def _period(self, step: int, epochs: float) -> int:
         at = self.at(step)
         return (at.epoch + Fraction(at.position, at.phase.images)) // _exact(epochs)
+
+
+def batches_to_measure(images: int, global_batch: int, image_size: tuple[int, int]) -> int:
+    """Returns on how many batches batch norm's statistics are measured: a 32nd of an epoch, but 256 to 2,048 images,
+    and never more than an epoch. They stay in memory, so of large images there are fewer."""
+    wanted = min(max(images // 32, 256), 2048, 2048 * 224**2 / math.prod(image_size))
+    return min(math.ceil(wanted / global_batch), images // global_batch)
 
 
 def _exact(epochs: float) -> Fraction:

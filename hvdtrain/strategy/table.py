@@ -1,5 +1,6 @@
 """The strategy table's schema. The defaults are those of `imagenet-104min`, except for its crop."""
 
+import math
 import re
 from typing import Annotated, Any, Literal
 
@@ -15,6 +16,7 @@ DEFAULT_TABLE = "imagenet-104min"
 FORMAT_VERSION = 1
 MAX_EPOCHS = 100_000
 _MAX_NAMED_SETS = 32
+_USUAL_CROP_FRACTION = 0.8
 
 Precision = Literal["fp32", "fp16", "bf16"]
 _Epoch = Annotated[v.Number, Field(ge=0, le=MAX_EPOCHS)]
@@ -98,6 +100,18 @@ class Phase(Section):
         effects = self.shear, self.zoom, self.three_augment, self.color_jitter, self.randaugment, self.random_erasing
         return any(effects)
 
+    @property
+    def squashes(self) -> bool:
+        """Whether pictures are stretched to `image_size`. Otherwise their crops have about its shape already."""
+        return self.crop_area[0] == 1 or self.crop_canvas == "square"
+
+    def matching_crop(self) -> dict[str, Any]:
+        """Returns the keys of `eval` under which objects have the shape and about the size that this phase shows."""
+        smallest, largest = self.crop_area
+        average_side = math.sqrt((smallest + largest) / 2)
+        fraction = min(max(average_side, _USUAL_CROP_FRACTION), math.sqrt(largest))
+        return {"crop": "squash" if self.squashes else "center", "crop_fraction": float(f"{fraction:.3g}")}
+
     @field_validator("lr_method")
     @classmethod
     def _is_known(cls, method: str) -> str:
@@ -131,7 +145,7 @@ class View(Section):
 
     image_size: v.ImageSize
     crop: _Crop = "squash"
-    crop_fraction: v.Share = 0.8
+    crop_fraction: v.Share = _USUAL_CROP_FRACTION
     interpolation: _Interpolation = "bilinear"
 
 
@@ -210,6 +224,7 @@ class Table(Section):
     blur_pool: bool = False
     drop_path_rule: v.Word[Literal["linear", "uniform"]] = "linear"
     bn_momentum: v.BelowOne | None = None
+    bn_statistics: v.Word[Literal["measured", "moving"]] = "measured"
     sync_batch_norm: bool = False
     mean: v.PerChannel[v.Number] | Literal["data"] | None = None
     std: v.PerChannel[v.Positive] | None = None
@@ -243,6 +258,25 @@ class Table(Section):
     eval: Evaluation
 
     _document: Document = PrivateAttr(default_factory=lambda: Document("the table"))
+
+    @field_validator("optimizer", mode="before")
+    @classmethod
+    def _sgd_has_two_names(cls, name: Any) -> Any:
+        if isinstance(name, str) and name.strip().lower().startswith("sgd"):
+            raise ValueError(
+                "SGD has two names here: `momentum`, or `nesterov` for Nesterov's momentum. "
+                "For plain SGD, also write `momentum: 0`"
+            )
+        return name
+
+    def states(self, *path: str) -> bool:
+        """Whether the user gave this key, in the file or with --set."""
+        value = self._document.value
+        for key in path:
+            if not isinstance(value, dict) or key not in value:
+                return False
+            value = value[key]
+        return True
 
     def place(self, *path: str | int) -> str:
         """`FILE:LINE` of a key, for messages."""

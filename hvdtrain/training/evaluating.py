@@ -13,15 +13,16 @@ from hvdtrain.training.divergence import check_evaluation
 
 def evaluate_all(engine: Engine, wants_to_stop: Callable[[], bool]) -> tuple[Scores, dict[str, Any]] | None:
     """The main scores, and the record's fields for the others. None if a stop cut any of them short."""
-    if (scores := engine.evaluator.evaluate(engine.weights_for_use, wants_to_stop)) is None:
+    weights = engine.batch_norm.weights("ema" if engine.state.ema else "model")
+    if (scores := engine.evaluator.evaluate(weights, wants_to_stop)) is None:
         return None
     others: dict[str, Any] = {}
     if engine.state.ema and engine.job.table.eval.raw_weights:
-        if (raw := engine.evaluator.evaluate(engine.state.model, wants_to_stop)) is None:
+        if (raw := engine.evaluator.evaluate(engine.batch_norm.weights("model"), wants_to_stop)) is None:
             return None
         others["raw"] = raw.summary()
     for name, evaluator in engine.named_evaluators.items():
-        if (named := evaluator.evaluate(engine.weights_for_use, wants_to_stop)) is None:
+        if (named := evaluator.evaluate(weights, wants_to_stop)) is None:
             return None
         others.setdefault("sets", {})[name] = named.summary() | evaluator.subset_field
     return scores, others
@@ -45,7 +46,7 @@ def note_evaluation(run: RunState, engine: Engine, scores: Scores, others: dict[
     if plateau:
         run.evaluation["plateau"] = follow_plateau(plateau, previous.get("plateau"), metric, result[metric], epoch)
     run.worst_classes = scores.worst_classes(job.class_names)
-    if run.best is None or _gain(metric, run.best[metric], result[metric]) > 0:
+    if run.best is None or run.best.get(metric) is None or _gain(metric, run.best[metric], result[metric]) > 0:
         run.best = {"step": run.step, **result}
 
 

@@ -49,6 +49,7 @@ class Loop:
                 with record.doing(f"training step {at.step}", "train", slow=is_first):
                     votes = self._own_votes()
                     reporter.before_step(at)
+                    engine.batch_norm.before_step(at, batch)
                     result, votes = engine.train_on(at.phase, batch, votes)
                     previous = pacer.follow(result)
                 if previous:
@@ -70,7 +71,8 @@ class Loop:
             scores = self._evaluate()
             stop = scores is None
         outcome = self._outcome(stop)
-        if outcome and scores:  # before the checkpoint, after which a restart would find nothing left to do
+        # The details come before the checkpoint, after which a restart would find nothing left to do.
+        if scores and (run.is_best if run.default_checkpoint() == "best" else outcome):
             job, tick = self._engine.job, self._cluster.pulse.tick
             self._record.keep_details(
                 lambda: find_details(scores, job.class_names, job.evaluation_source(), run.step, tick)
@@ -111,7 +113,7 @@ class Loop:
 
     def _save_is_due(self, votes: Votes) -> bool:
         step, every = self._run.step, self._options.save_checkpoints_steps
-        if self._run.best and self._run.best["step"] == step:
+        if self._run.is_best:
             return True
         on_schedule = step > 0 and (step % every == 0 if every else self._plan.completes_period(step, 1))
         # While steps are being skipped, new checkpoints would only push out the last good ones.
@@ -122,8 +124,9 @@ class Loop:
 
     def _save(self) -> None:
         with self._record.doing("saving", "save", slow=True):
+            tensors = self._engine.batch_norm.checkpoint_tensors()
             self._run.clock = self._record.clock.reading()
-            self._record.saver.save(self._run, self._engine.state.copy_to_host(), self._record.journal.metrics())
+            self._record.saver.save(self._run, tensors, self._record.journal.metrics())
         self._record.is_saved, self._saved_at = True, time.monotonic()
 
     def _own_votes(self) -> Votes:

@@ -197,6 +197,7 @@ def _progress(state: RunState, saved: Checkpoint | None) -> dict[str, Any]:
         "only_answer": latest and latest.get("only_answer"),
         "eval_step": latest and latest["step"],
         "best": state.best,
+        "default_checkpoint": state.default_checkpoint(),
         "worst_classes": state.worst_classes,
         "clock": state.clock,
     }

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from hvdtrain.strategy.plan import batches_to_measure
+from hvdtrain.strategy.values import means_nothing
 from hvdtrain.tuning.measurements import Measurement
 from hvdtrain.tuning.recipe import Recipe
 from hvdtrain.tuning.schedule import Stage
@@ -66,7 +68,16 @@ class Costs:
                 compiling += (alike or [self.speed(shapes[-1]).compile])[0]
         evaluation = self.evaluation(stages[-1].size, recipe)
         setup = self.start.setup + max(self.speed(shape).setup for shape in shapes) + evaluation.compile
-        return setup + compiling + evaluations * (evaluation.seconds + self.start.seconds)
+        return setup + compiling + evaluations * self.evaluating_and_saving(stages[-1], recipe)
+
+    def evaluating_and_saving(self, stage: Stage, recipe: Recipe) -> float:
+        """Returns the seconds for doing both once, after measuring batch norm's statistics."""
+        seconds = self.evaluation(stage.size, recipe).seconds + self.start.seconds
+        if stage.frozen or not recipe.measures_batch_norm:
+            return seconds
+        batches = batches_to_measure(recipe.data.images, recipe.global_batch, (stage.size, stage.size))
+        sets_of_weights = 1 if means_nothing(recipe.given.get("ema")) else 2
+        return seconds + sets_of_weights * batches * self.speed(Shape.of(stage, recipe)).seconds
 
     def stepping(self, steps: Mapping[Stage, float], recipe: Recipe) -> float:
         """At another size the decoder has another scale, so each stage begins with an empty cache."""

@@ -3,27 +3,32 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Annotated, Any, Literal, Protocol
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from hvdtrain.atomic import write_atomically
 from hvdtrain.errors import InputError
 
 Values = dict[str, Any]  # a table, as its file holds it
+_Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class Measurement(BaseModel):
     """In seconds, of the slowest rank. All ranks get the same."""
 
-    cost: float = 0  # of taking it
-    setup: float = 0  # what a run will spend on the same before it can begin, once
-    compile: float = 0  # likewise, for each shape
-    seconds: float = 0  # a step, an evaluation of the whole set, or a checkpoint
-    first_epoch: float = 0  # a step whose images are not cached yet
+    cost: _Seconds = 0  # of taking it
+    setup: _Seconds = 0  # what a run will spend on the same before it can begin, once
+    compile: _Seconds = 0  # likewise, for each shape
+    seconds: _Seconds = 0  # a step, an evaluation of the whole set, or a checkpoint
+    first_epoch: _Seconds = 0  # a step whose images are not cached yet
     memory: int = 0  # bytes at the peak
     parts: int = 1  # into which a batch had to be split to fit
     loss: float | None = None  # None where it was not finite
+
+    def answers(self, question: object) -> bool:
+        """Whether it can be used. All but a trial take some time, by which the tuner divides."""
+        return self.seconds > 0 or (isinstance(question, list) and question[0] == "trial")
 
 
 class Lab(Protocol):

@@ -7,7 +7,7 @@ from typing import Any
 
 from hvdtrain.datasets.prepare.settings import CONVERTERS
 from hvdtrain.errors import InputError
-from hvdtrain.flags import assignments, at_least, flag_group, path, seconds, switch, whole_numbers
+from hvdtrain.flags import OneOf, assignments, at_least, flag_group, path, seconds, switch, whole_numbers
 from hvdtrain.runs.options import JobOptions, TrainOptions
 from hvdtrain.strategy.assignments import assigned_values
 from hvdtrain.strategy.model_names import canonical_name
@@ -34,6 +34,9 @@ class TuningOptions(JobOptions):
     batch_size: int | None = _choices(None, at_least(1), "N", "per rank")
     lr: float | None = _choices(None, at_least(1e-30), "X", "the highest rate; there are then no trials")
     set: Sequence[str] = _choices((), assignments, "KEY=VALUE", "fix a key, as in every_phase.flip=false; repeatable")
+    precision: str | None = _choices(
+        None, OneOf("fp32", "fp16", "bf16"), None, "default: fp16 on a GPU, bf16 on a CPU that has it, otherwise fp32"
+    )
     # No flags here: there is no table yet that they could change.
     strategy: str = ""
     num_gpus: None = None
@@ -98,6 +101,9 @@ class FinetuneOptions(TuningOptions, TrainOptions):
     path_column: str | None = _source(None, CONVERTERS["path_column"], "COLUMN", "a list's column of paths")
     label_column: str | None = _source(None, CONVERTERS["label_column"], "COLUMN", "its column of labels")
     class_columns: Sequence[str] = _source((), CONVERTERS["class_columns"], "A,B", "or its columns of 0 and 1")
+    display_every: int | None = _main(  # type: ignore[assignment]
+        None, at_least(0), "STEPS", "print and log a step (default: a 40th of the run, up to 100)"
+    )
     model_dir: None = None
     clear_once: None = None
 

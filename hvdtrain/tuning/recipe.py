@@ -43,10 +43,21 @@ class Recipe:
     batch: int = 0  # of a slice
     epochs: float = 1  # about; the longer a run, the more it is regularised
     has_time_for_backbone: bool = True
+    is_unattended: bool = False  # the table is trained at once, before anyone has read it
 
     @property
     def is_finetuning(self) -> bool:
         return not means_nothing(self.given.get("pretrained"))
+
+    @property
+    def keeps_pictures_whole(self) -> bool:
+        """Whether pictures are neither cropped nor mirrored. Nothing tells us that a class is not a mark in a corner,
+        or the mirror image of another class."""
+        return self.is_finetuning or self.is_unattended
+
+    @property
+    def measures_batch_norm(self) -> bool:
+        return self._is_plain_convnet and self.given.get("bn_statistics") != "moving"
 
     @property
     def trains_backbone(self) -> bool:
@@ -118,14 +129,14 @@ class Recipe:
 
     @property
     def crop_area(self) -> float:
-        if self.is_finetuning:
-            return 0.6 if self.data.side <= SMALL_IMAGE else 0.4
+        if self.keeps_pictures_whole:
+            return 1
         scale, least, most = (2.2, 0.4, 0.85) if self.data.side <= SMALL_IMAGE else (1.2, 0.08, 0.5)
         return round(min(max(scale / math.sqrt(self.epochs), least), most), 2)
 
     @property
     def uses_randaugment(self) -> bool:
-        return not self.is_finetuning and self.epochs >= _EPOCHS_FOR_RANDAUGMENT
+        return not self.keeps_pictures_whole and self.epochs >= _EPOCHS_FOR_RANDAUGMENT
 
     @property
     def balances(self) -> bool:
@@ -138,6 +149,7 @@ class Recipe:
         spans = spans_of(stages, steps, rate, self.head_rate, warm_up)
         phases = phases_of(spans, self.data.images, self.global_batch)
         shared: dict[str, Any] = {"batch_size": self.batch, "crop_area": self.crop_area}
+        shared["flip"] = not self.keeps_pictures_whole
         shared |= {"sampling": "balanced"} if self.balances else {}
         shared |= self.given.get("every_phase", {})
         for phase, (stage, *_) in zip(phases, spans, strict=True):
@@ -164,8 +176,6 @@ class Recipe:
             keys["weight_decay"] = significant(min(max(2 / (rate * steps), 5e-5), 5e-4), 1)
         keys |= {} if self._is_plain_convnet else {"clip_norm": 1}
         keys |= {"label_smoothing": 0.1} if self.is_finetuning or self.epochs >= 20 else {}
-        # Keras's applications move their statistics too slowly for a short run.
-        keys |= {"bn_momentum": 0.9} if self.given["model"][0].isupper() else {}
         if self.machine.is_gpu:
             return keys | {"loss_scale": "dynamic"}
         return keys | ({"precision": "bf16"} if self.machine.has_fast_bf16 else {})
@@ -173,7 +183,10 @@ class Recipe:
     def _evaluation(self, every_epochs: float) -> dict[str, Any]:
         if not self.data.validation_images:
             return {"enabled": False}
-        # Objects then look as large as they did in the average training crop.
-        fraction = round(max(0.875, math.sqrt((1 + self.crop_area) / 2)), 3)
-        keys = {"crop": "center", "crop_fraction": fraction, "every_epochs": every_epochs}
-        return keys | ({"metric": "balanced_top1"} if self.data.imbalance >= IMBALANCED else {})
+        keys: dict[str, Any] = {"every_epochs": every_epochs}
+        # The default crop follows the training crop. Ours is known, so objects can look as large as they did in it.
+        if not (self.keeps_pictures_whole or "crop_area" in self.given.get("every_phase", {})):
+            keys["crop_fraction"] = round(max(0.875, math.sqrt((1 + self.crop_area) / 2)), 3)
+        if self.data.imbalance >= IMBALANCED and not self.data.is_multi_label:  # mAP weighs the classes alike already
+            keys["metric"] = "balanced_top1"
+        return keys

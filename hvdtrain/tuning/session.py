@@ -24,7 +24,7 @@ from hvdtrain.tuning.options import TuneOptions, TuningOptions
 from hvdtrain.tuning.recipe import Machine, Recipe, default_model
 from hvdtrain.tuning.survey import survey_data
 from hvdtrain.tuning.tuner import Request, Tuner, first_table
-from hvdtrain.tuning.writing import describe_rate, describe_sizes, document, table_text
+from hvdtrain.tuning.writing import describe_augmentation, describe_rate, describe_sizes, document, table_text
 
 
 def tune(options: TuneOptions) -> dict[str, Any]:
@@ -87,7 +87,8 @@ class Tuning:
             with cluster.pulse.doing("fetching the weights", slow=True):
                 keys, size = cluster.broadcast(_keys_of_pretrained(given) if cluster.rank == 0 else None)
             given, self._unpaid = keys | given, clock.this_start - began
-        self.recipe = Recipe({"model": default_model(data, machine, options.budget)} | given, data, machine, size)
+        given = {"model": default_model(data, machine, options.budget)} | given
+        self.recipe = Recipe(given, data, machine, size, is_unattended=is_ceiling)
 
     def tell(self, message: str) -> None:
         if self._cluster.rank == 0 and getattr(self._options, "verbosity", True):
@@ -111,6 +112,7 @@ class Tuning:
         lab = EngineLab(self._options, cluster, self._stop, first_table(recipe, self._request))
         tuned = Tuner(recipe, self._request, lab, functools.partial(self._recall, log, file), self.tell).run()
         self.tell(describe_sizes(tuned))
+        self.tell(describe_augmentation(tuned))
         self.tell(describe_rate(tuned, self._request))
         log.result = document(tuned, self._request)
         if cluster.rank == 0:
@@ -121,7 +123,7 @@ class Tuning:
 
     def _recall(self, log: Log, file: Path, question: object, measure: Callable[[], Measurement]) -> Measurement:
         key = Log.key_of(question)
-        if key not in log.measurements:
+        if key not in log.measurements or not log.measurements[key].answers(question):
             self._stop.leave_if_wanted()
             # A run that is a command of its own will take as long as this one to join its ranks and open its data.
             joining = self._clock.this_start - self._unpaid if not (log.measurements or self._request.is_ceiling) else 0

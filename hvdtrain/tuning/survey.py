@@ -22,6 +22,7 @@ class Survey:
     imbalance: float  # the largest class over the smallest that has any images
     validation_images: int
     fingerprint: str
+    is_multi_label: bool = False
 
     @property
     def side(self) -> int:
@@ -61,4 +62,5 @@ def survey_data(data_dir: Path, label_base: int | None, on_progress: Callable[[]
         imbalance=float(counts.max() / counts[counts > 0].min()),
         validation_images=open_split(data_dir, first_name, VALIDATION, label_base).count if has_validation else 0,
         fingerprint=" ".join(split.fingerprint[:16] for split in splits.values()),
+        is_multi_label=first.is_multi_label,
     )

@@ -23,6 +23,7 @@ _FEWEST_STEPS = 10
 _ROUNDS = 3
 _WORTHWHILE_SPEED_UP = 1.15
 _EVALUATION_SHARE = 0.02  # of the run
+_SPARE_EVALUATION_SHARE = 0.25  # of a run that ends before its budget does
 _TRIAL_STEPS = 50  # at least: fewer say nothing
 _BACKBONE_STEPS = 40  # likewise
 
@@ -198,9 +199,11 @@ class Tuner:
                 f"{steps} steps. Give at least --budget {math.ceil(enough / 10) * 10}s, or a smaller model."
             )
         an_epoch, every, evaluations = recipe.data.images // recipe.global_batch, 0.0, 1
-        a_look = costs.evaluation(stages[-1].size, recipe).seconds + costs.start.seconds
+        a_look = costs.evaluating_and_saving(stages[-1], recipe)
         stepping = costs.stepping({stage: stage.share * steps for stage in stages}, recipe)
-        if recipe.evaluates and (affordable := min(20, int(_EVALUATION_SHARE * stepping / a_look))) > 1:
+        spare = self._run_seconds - costs.overhead(stages, recipe) - stepping
+        for_looks = max(_EVALUATION_SHARE * stepping, min(spare, _SPARE_EVALUATION_SHARE * stepping))
+        if recipe.evaluates and (affordable := min(20, int(for_looks / a_look))) > 1:
             periods = (digit * 10.0**power for power in itertools.count(-1) for digit in (1, 2, 5))
             every = next(period for period in periods if steps / an_epoch / period <= affordable)
         for _ in range(2):  # the count of evaluations depends on the length, and the length on it

@@ -7,6 +7,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from hvdtrain.strategy.loading import table_from_values
 from hvdtrain.terminal import duration
 from hvdtrain.tuning.tuner import Request, Tuned
 
@@ -15,7 +16,8 @@ _REASONS = {
     "ranks": "the global batch is ranks x batch_size, however many ranks run",
     "precision": "this CPU computes bf16 itself; on one that does not, write fp32",
     "sampling": "classes are drawn equally often: the largest has {imbalance:.3g} times the images of the smallest",
-    "crop_area": "the least of an image that a crop keeps; the longer the run, the less",
+    "crop_area": "the least of an image that a crop keeps; a lower value regularises, if the class survives it",
+    "flip": "true regularises, if no class is the mirror image of another, as left and right arrows are",
     "batch_size": "per rank; it grows with the images that the run sees",
 }
 
@@ -69,6 +71,18 @@ def describe_sizes(tuned: Tuned) -> str:
         return words
     cause = "images" if tuned.recipe.has_time_for_backbone else "seconds"
     return f"{words} Only the head is trained: there are too few {cause} for the rest."
+
+
+def describe_augmentation(tuned: Tuned) -> str:
+    phase = table_from_values(tuned.values).phases[-1]
+    if phase.flip:
+        return "Pictures are mirrored at random. If that can change their class, give --set every_phase.flip=false."
+    if phase.crop_area[0] < 1:
+        return "Pictures are cropped at random, and not mirrored."
+    return (
+        "Pictures are neither cropped nor mirrored, which could change their class. If it cannot, --set "
+        "every_phase.crop_area=0.5 --set every_phase.flip=true may score higher."
+    )
 
 
 def describe_rate(tuned: Tuned, request: Request) -> str:

@@ -24,13 +24,15 @@ def table(every_phase=None, **changes):
     """The second phase is small enough for the decoder to shrink its images."""
     return {
         "ranks": 2,
+        "bn_statistics": "moving",
         "every_phase": {"data_dir": "64", "batch_size": 6} | (every_phase or {}),
         "phases": [
             {"epoch": [0, 1], "lr": [0.01, 0.05], "image_size": [40, 48]},
             {"epoch": [1, 3], "lr": [0.05, 0.005], "lr_method": "cosine", "image_size": 12},
         ],
-        "eval": {"image_size": 20, "batch_size": 5},
-    } | changes
+        **changes,
+        "eval": {"crop": "squash", "crop_fraction": 0.8} | changes.get("eval", {"image_size": 20, "batch_size": 5}),
+    }
 
 
 LOSSES = {
@@ -101,6 +103,14 @@ def test_losses(data, tmp_path, name):
     losses = []
     train(LOSSES[name], data, tmp_path, lambda record: losses.append(record["loss"]))
     assert losses == pytest.approx(golden("losses.json", name, losses), abs=2e-4)  # CPUs sum in different orders
+
+
+def test_measuring_batch_norm_moves_no_training_loss(data, tmp_path):
+    name, records = "adamw with mixing", []
+    train(LOSSES[name] | {"bn_statistics": "measured"}, data, tmp_path, records.append)
+    pairs = zip(records, golden("losses.json", name, None), strict=True)
+    found, stored = zip(*((record["loss"], loss) for record, loss in pairs if record["kind"] == "train"), strict=True)
+    assert found == pytest.approx(stored, abs=2e-4)
 
 
 @pytest.mark.parametrize("name", PIXELS)

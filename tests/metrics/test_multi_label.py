@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -61,3 +63,20 @@ COMMON_CAT = [[1, 0, 0]] * 40 + [[1, 1, 0], [0, 1, 0]]
 )
 def test_a_model_that_gives_all_images_the_same_labels_is_told_from_a_good_one(targets, answers, expected):
     assert scores_of(targets, np.array(answers) - 0.5).only_answer(NAMES) == expected
+
+
+def test_scoring_needs_no_copy_of_the_logits():
+    images, classes = 8000, 1000
+    random = np.random.default_rng(0)
+    targets = np.eye(classes, dtype=bool)[random.integers(classes, size=images)]
+    logits = random.standard_normal((images, classes), np.float32)
+    logits[-1] = np.nan
+    surest_wrong = np.where(targets, -np.inf, logits)[:-1].argmax(axis=1)
+    zeros = np.zeros(images)
+    tracemalloc.start()
+    scores = score_multi_label(np.arange(images), targets, zeros, zeros, logits, lambda own: [own], lambda own: own)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < logits.size
+    assert scores.images.wrong_labels[:, 0].tolist() == [*surest_wrong, -1]
+    assert scores.predicted.sum() == (logits > 0).sum()

@@ -12,6 +12,7 @@ from hvdtrain.runs.checkpoint import FILES, Checkpoint, RunState, weights_sha256
 from hvdtrain.runs.checkpoint_store import CheckpointStore, open_checkpoints
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.logs import metrics_line, rewind_logs, text_line
+from hvdtrain.runs.records import TAIL_BYTES, LogTail, read_records
 
 
 def checkpoint_at(step, best=None):
@@ -59,11 +60,12 @@ def test_the_hash_covers_names_shapes_and_values_but_not_order():
 
 def test_logs_are_rewound_and_restored(tmp_path):
     scores = {"kind": "eval", "top1": 0.15146, "top5": 0.3396, "loss": 4.59, "time": "2019-01-07 23:27:29"}
+    scores |= {"epoch": 1, "seconds": 60}
     first, second, third = ({**scores, "number": number, "step": 625 * number} for number in (1, 2, 3))
     line = "Log @eval: count@    1 step@  625 top1@15.146 top5@ 33.96 loss@  4.59 time@2019-01-07 23:27:29"
     folder = RunFolder(tmp_path)
     folder.text_log.write_text(f"started\n{line}\n{text_line(third)}\nLog @ev")
-    rewind_logs(folder, metrics_line(first) + metrics_line(second))
+    rewind_logs(folder, [first, second])
     assert folder.text_log.read_text().splitlines() == ["started", line, text_line(second)]
     assert folder.read_metrics() == [first, second]
 
@@ -74,3 +76,31 @@ def test_another_programs_files_are_not_overwritten(tmp_path, name):
     (tmp_path / name).write_text("{}")
     with pytest.raises(InputError, match="hvdtrain did not write"):
         RunFolder(tmp_path).claim()
+
+
+def test_a_checkpoint_holds_only_the_end_of_a_long_log_and_rewinding_keeps_the_rest(tmp_path):
+    records = [{"kind": "samples", "step": step // 2, "indices": [step] * 10_000} for step in range(100)]
+    tail = LogTail()
+    for record in records[:90]:
+        tail.add(record["step"], metrics_line(record))
+    assert TAIL_BYTES / 2 < len(tail.text()) <= TAIL_BYTES
+    folder = RunFolder(tmp_path)
+    folder.metrics.write_text("".join(map(metrics_line, records)))
+    rewind_logs(folder, list(read_records(tail.text().splitlines(keepends=True), "the tail")))
+    assert folder.read_metrics() == records[:90]
+
+
+@pytest.mark.parametrize("line", ['{"step": 1, "note": "mine"}', "", "[1, 2]", '{"kind": ["x"]}', '{"kind": "gpu"}'])
+def test_lines_of_other_programs_in_the_metrics_are_passed_over(tmp_path, line):
+    record = {"kind": "samples", "step": 0, "indices": [1]}
+    RunFolder(tmp_path).metrics.write_text(f"{line}\n{metrics_line(record)}")
+    assert RunFolder(tmp_path).read_metrics() == [record]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"), [('{"kind": "eval", "step": 3}', "epoch: Field required"), ("<<<<<<< HEAD", "is not JSON")]
+)
+def test_a_damaged_record_is_refused_with_its_line(tmp_path, line, cause):
+    RunFolder(tmp_path).metrics.write_text(f"\n{line}\n")
+    with pytest.raises(InputError, match=f"metrics.jsonl:2: {cause}"):
+        RunFolder(tmp_path).read_metrics()

@@ -33,10 +33,12 @@ def write_run(path, logged=(0, 19), loss=lambda step: 2 - step / 20, summary=Non
     plan, folder = Plan(table, IMAGES), RunFolder(path)
     records = [
         {"kind": "train", "step": step, "epoch": step / 10, "loss": loss(step), "lr": plan.at(step).lr}
+        | {"top5": 1, "total_loss": loss(step), "batch_size": 10, "image_size": [16, 16]}
         | {"images_per_second": 9.0, "input_wait": 0.0, "seconds": step + 1 + 3 * max(step - 9, 0)}
         for step in logged
     ]
     records.append({"kind": "eval", "step": 20, "epoch": 2, "top1": 0.8, "top5": 1, "loss": loss(19), "seconds": 50})
+    records[-1] |= {"number": 1, "time": "2019-01-07 23:27:29"}
     path.mkdir(parents=True)
     folder.table.write_text(json.dumps(table.to_json()))
     folder.metrics.write_text("".join(map(logs.metrics_line, records)))

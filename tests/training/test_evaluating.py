@@ -41,7 +41,7 @@ def test_a_plateau_ends_a_run_at_the_same_step_straight_or_resumed(tiny_data, tm
     keys = {"plateau": {"patience": 2, "min_delta": 1}}  # no gain can be that large
     straight = train(tmp_path / "straight", tiny_data, keys)
     assert (straight["status"], straight["reason"], straight["step"]) == ("done", "a plateau", 15)
-    assert read_details(tmp_path / "straight/details").step == 15
+    assert read_details(tmp_path / "straight/details").step == straight["best"]["step"] < 15
     train(tmp_path / "resumed", tiny_data, keys, max_steps=12)
     for _ in range(2):  # the second finds nothing to do
         resumed = train(tmp_path / "resumed", tiny_data, keys)
@@ -97,3 +97,16 @@ def test_a_fault_under_eval_is_named_with_its_line(tmp_path, text, cause):
 def test_spellings_of_no_evaluation_survive_storing(tmp_path, text, enabled):
     (file := tmp_path / "t.yaml").write_text(f"phases: [{json.dumps(PHASE)}]\neval: {text}\n")
     assert stored_table(load_table(file).to_json()).eval.enabled == enabled
+
+
+@pytest.mark.parametrize("metric", ["top1", "loss"])
+def test_after_a_plateau_the_runs_model_is_its_best(tmp_path, capsys, metric):
+    phases = [{"epoch": [0, 1], "lr": 0.02}, {"epoch": [1, 9], "lr": 300}]
+    table = {"model": "mlp", "optimizer": "adam", "every_phase": {"batch_size": 20}, "phases": phases}
+    table |= {"synthetic": {"features": 4, "train": 400, "validation": 200}, "eval": {"plateau": 1, "metric": metric}}
+    summary = hvdtrain.train(table, log_dir=tmp_path, keep_checkpoints=1, tensorboard=False)
+    assert (summary["reason"], summary["default_checkpoint"]) == ("a plateau", "best")
+    assert f"The run's model is the best one, of step {summary['best']['step']}" in capsys.readouterr().out
+    assert hvdtrain.evaluate(tmp_path)["loss"] == pytest.approx(summary["best"]["loss"])
+    assert hvdtrain.evaluate(tmp_path, checkpoint="latest")["loss"] == pytest.approx(summary["eval"]["loss"])
+    assert summary["eval"]["loss"] > 2 * summary["best"]["loss"]

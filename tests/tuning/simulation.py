@@ -13,8 +13,8 @@ from hvdtrain.tuning.tuner import Request, Tuner
 CPU, GPU = Machine(1, False, False, "1 CPU core(s)"), Machine(8, True, False, "a GPU")
 
 
-def survey(images=50_000, side=32, imbalance=1.0, validation_images=2000):
-    return Survey({str(side): side}, images, 10, imbalance, validation_images, "fingerprint")
+def survey(images=50_000, side=32, imbalance=1.0, validation_images=2000, is_multi_label=False):
+    return Survey({str(side): side}, images, 10, imbalance, validation_images, "fingerprint", is_multi_label)
 
 
 @dataclass
@@ -53,7 +53,9 @@ class Simulation:
     def seconds_of_run(self, values):
         plan = self._plan(values)
         shapes = len({self._shape(it.settings) for it in plan.phases}) + 0.5 * plan.table.eval.enabled
-        evaluating = plan.evaluation_count() * self._an_evaluation(plan)
+        last = plan.phases[-1]
+        measuring = 0 if last.settings.freeze_backbone else last.batches_to_measure * self._a_step(last.settings)
+        evaluating = plan.evaluation_count() * (self._an_evaluation(plan) + measuring)
         return self.start_seconds + shapes * self.compile_seconds + self._stepping(plan) + evaluating
 
     def tune(self, budget, machine=CPU, given=None, **request):

@@ -9,7 +9,7 @@ from hvdtrain.cli import flags
 from hvdtrain.cli.output import print_json
 from hvdtrain.cluster.environment import launched_rank
 from hvdtrain.flags import path
-from hvdtrain.metrics.wording import describe_scores
+from hvdtrain.metrics.wording import describe_earlier_best, describe_scores
 from hvdtrain.tuning.options import FinetuneOptions
 
 
@@ -26,6 +26,6 @@ def run(args: argparse.Namespace) -> int:
         print_json(summary)
     elif launched_rank() == 0 and summary["report"]:
         if summary["eval"]:
-            print(f"Validation: {describe_scores(summary['eval'])}")
+            print(f"Validation: {describe_scores(summary['eval'])}{describe_earlier_best(summary)}")
         print(f"Report: {summary['report']}")
     return exit_code

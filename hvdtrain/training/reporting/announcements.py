@@ -5,7 +5,7 @@ from typing import Any
 
 from hvdtrain.engine.engine import Engine
 from hvdtrain.input.resources import Resources
-from hvdtrain.metrics.wording import describe_only_answer, describe_raw, describe_scores
+from hvdtrain.metrics.wording import describe_earlier_best, describe_only_answer, describe_raw, describe_scores
 from hvdtrain.runs.checkpoint import RunState
 from hvdtrain.runs.options import TrainOptions
 from hvdtrain.strategy.micro_batches import rank_count_advice
@@ -71,6 +71,7 @@ def describe_end(summary: dict[str, Any], options: TrainOptions) -> str:
         words += f" That is the weights' average; {describe_raw(scores, raw)}"
     if summary["only_answer"]:
         words += f" {describe_only_answer(summary['only_answer'])}"
+    words += describe_earlier_best(summary)
     if summary["skipped_steps"]:
         words += f" {summary['skipped_steps']} step(s) overflowed and were skipped."
     words += f" Saved in {options.log_dir}"

@@ -1,4 +1,4 @@
-"""Everything that a run says. Only rank 0 writes; every rank keeps the metrics, which go into checkpoints."""
+"""Everything that a run says. Only rank 0 writes; every rank keeps the latest metrics, which go into checkpoints."""
 
 import json
 import sys
@@ -11,6 +11,7 @@ from hvdtrain.runs import logs
 from hvdtrain.runs.checkpoint import RunState
 from hvdtrain.runs.folder import FORMAT_VERSION, RunFolder
 from hvdtrain.runs.options import TrainOptions
+from hvdtrain.runs.records import LogTail, read_records
 from hvdtrain.terminal import wants_columns
 from hvdtrain.training.reporting.columns import Columns
 from hvdtrain.training.reporting.tensorboard import EventFile
@@ -25,7 +26,7 @@ class Journal:
         """`folder` is None on the ranks that stay silent."""
         self._folder, self._options, self._callback = folder, options, callback
         self._columns = Columns() if wants_columns(self._screen) else None
-        self._lines: list[str] = []
+        self._tail = LogTail()
         self._events: EventFile | None = None
         self._tracker: Feed | None = None
         self._summary_lock = threading.Lock()  # the checkpoint writer and the watchdog update it too
@@ -36,16 +37,19 @@ class Journal:
 
     def open(self, table: dict[str, Any], step: int, metrics: str) -> None:
         """Until now, the logs have been left as the last job left them."""
-        self._lines, self.is_open = metrics.splitlines(keepends=True), True
+        records = list(read_records(metrics.splitlines(keepends=True), "the checkpoint's metrics.jsonl"))
+        for record in records:
+            self._tail.add(record["step"], logs.metrics_line(record))
+        self.is_open = True
         if self._folder:
             with self._folder.writing(self._folder.path):
                 write_atomically(self._folder.table, json.dumps(table, indent=1) + "\n")
-                logs.rewind_logs(self._folder, metrics)
+                logs.rewind_logs(self._folder, records)
             self._events = EventFile(self._folder, step) if self._options.tensorboard else None
 
     def start_tracker(self, state: RunState) -> None:
         if self._folder and self._options.tracker:
-            self._tracker = Feed(self._options, state, self.summary, self.metrics())
+            self._tracker = Feed(self._options, state, self.summary, self._folder.metrics.read_text())
 
     def tell_tracker_result(self) -> None:
         if self._tracker:
@@ -56,7 +60,7 @@ class Journal:
             self._tracker.close()
 
     def metrics(self) -> str:
-        return "".join(self._lines)
+        return self._tail.text()
 
     def tell(self, message: str, on_screen: bool = True) -> None:
         if self._folder is None:
@@ -74,10 +78,11 @@ class Journal:
             print(text + "\n", end="", file=self._screen, flush=True)
 
     def log(self, record: logs.Record) -> None:
-        self._lines.append(logs.metrics_line(record))
+        metrics_line = logs.metrics_line(record)
+        self._tail.add(record["step"], metrics_line)
         if self._folder is None:
             return
-        logs.append(self._folder, self._folder.metrics, self._lines[-1])
+        logs.append(self._folder, self._folder.metrics, metrics_line)
         if self._tracker:
             self._tracker.add(record)
         if line := logs.text_line(record):
