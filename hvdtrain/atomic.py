@@ -1,9 +1,10 @@
 """Files that are visible only when whole, even after a power cut."""
 
 import os
+import stat
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,15 +15,33 @@ PARTIAL_SUFFIX = ".partial"
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file that takes the place of `path` once the block has ended without an error.
+
+    A new file follows the umask. One that replaces another is open to the same people.
+    """
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+    mode = 0o600 if path.exists() else 0o666
     try:
-        with partial.open("wb") as file:
+        with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
+            with suppress(FileNotFoundError):
+                _copy_access(path.stat(), file.fileno())
             yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _copy_access(old: os.stat_result, descriptor: int) -> None:
+    mode = stat.S_IMODE(old.st_mode)
+    try:
+        if os.fstat(descriptor).st_gid != old.st_gid:
+            os.fchown(descriptor, -1, old.st_gid)
+    except OSError:
+        mode &= ~stat.S_IRWXG  # they were another group's rights
+    with suppress(OSError):  # some mounted buckets and shares have no modes
+        os.fchmod(descriptor, mode)
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:

@@ -1,6 +1,7 @@
 """The errors that reach users as one message with no traceback, and the exit codes."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 EXIT_DONE = 0
@@ -10,17 +11,36 @@ EXIT_STOPPED = 75  # EX_TEMPFAIL: the run is saved, and the same command continu
 
 ERROR_PREFIX = "hvdtrain: error: "
 
+# A Path keeps only one slash of an address. A password may hold slashes, as AWS's keys do, but a port is no password.
+_PASSWORDS_IN_ADDRESSES = [
+    re.compile(r"(\w://?[^\s/:]{0,200}:)(?!\d+/|/)\S{1,2000}(?=@)"),
+    re.compile(r"(?i)(https?://?)[^\s/:@]{1,2000}(?=@)"),  # a token in the user's place
+    re.compile(
+        r"(?i)([?&][\w-]{0,30}(?:sig|signature|token|password|pwd|secret|key|credential)=)[^\s&'\"]*[^\s&'\":.,]"
+    ),
+]
+
 
 class HvdtrainError(Exception):
     """A failure whose message says the place, the cause and the fix."""
 
     exit_code = EXIT_FAILED
 
+    def __init__(self, message: str) -> None:
+        super().__init__(without_passwords(message))
+
 
 class InputError(HvdtrainError):
     """The user's table, flags, data or set-up is wrong, so that trying again cannot help."""
 
     exit_code = EXIT_BAD_INPUT
+
+
+def without_passwords(text: str) -> str:
+    """Masks the passwords, tokens and signatures of the addresses in `text`."""
+    for pattern in _PASSWORDS_IN_ADDRESSES:
+        text = pattern.sub(r"\1***", text)
+    return text
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ import time
 from types import TracebackType
 from typing import TextIO
 
-from hvdtrain.errors import InputError
+from hvdtrain.errors import InputError, without_passwords
 
 LOG_STYLE = "HVDTRAIN_LOG_STYLE"
 _PLAIN_LINE_SECONDS = 15
@@ -14,7 +14,7 @@ _PLAIN_LINE_SECONDS = 15
 
 def say(message: str) -> None:
     # One write a message, so that the lines of several ranks do not interleave.
-    sys.stderr.write(message + "\n")
+    sys.stderr.write(without_passwords(message) + "\n")
     sys.stderr.flush()
 
 

@@ -4,6 +4,7 @@ python launch/sagemaker_estimator.py IMAGE_URI ROLE_ARN s3://BUCKET/imagenet s3:
 """
 
 import argparse
+from pathlib import Path
 
 _NUMBER = r" *([0-9.]+)"
 METRIC_DEFINITIONS = [
@@ -29,12 +30,20 @@ def main() -> None:
     parser.add_argument("role", help="SageMaker's execution role")
     parser.add_argument("data", help="the S3 copy of what `hvdtrain prepare` wrote")
     parser.add_argument("run", help="an S3 folder for this run; giving it again resumes the run")
-    parser.add_argument("--strategy", default="imagenet-104min")
+    parser.add_argument("--strategy", default="imagenet-104min", help="a shipped table, or a file of yours")
     parser.add_argument("--instance_type", default="ml.p3.16xlarge", help="or a current one: ml.p5.48xlarge")
     parser.add_argument("--instance_count", type=int, default=1)
     args = parser.parse_args()
 
     from sagemaker.estimator import Estimator
+
+    channels = {"training": folder(args.data)}
+    strategy = args.strategy
+    if (table := Path(strategy)).is_file():  # a hyperparameter holds no line break, and at most 2,500 characters
+        from sagemaker.s3 import S3Uploader
+
+        channels["table"] = S3Uploader.upload(str(table), f"{folder(args.run)}table")
+        strategy = f"/opt/ml/input/data/table/{table.name}"
 
     estimator = Estimator(
         image_uri=args.image,
@@ -42,7 +51,7 @@ def main() -> None:
         instance_type=args.instance_type,
         instance_count=args.instance_count,
         volume_size=200,
-        hyperparameters={"strategy": args.strategy},
+        hyperparameters={"strategy": strategy},
         metric_definitions=METRIC_DEFINITIONS,
         output_path=f"{folder(args.run)}output/",
         checkpoint_s3_uri=f"{folder(args.run)}checkpoints/",
@@ -51,7 +60,7 @@ def main() -> None:
         max_wait=48 * _HOUR,
         debugger_hook_config=False,
     )
-    estimator.fit({"training": folder(args.data)})
+    estimator.fit(channels)
 
 
 if __name__ == "__main__":

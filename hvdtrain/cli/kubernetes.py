@@ -18,6 +18,10 @@ OWN_FLAGS = ("image", "name", "namespace", "volume", "secret", "service_account"
 _GPUS_PER_NODE = 8
 _RESTARTS = 3
 _SHARED_MEMORY_GB = 8
+# A node that runs short evicts first the pods that use more than they requested. These fit a cloud's smallest GPU node.
+_MEMORY_GB_A_GPU_RANK = 8
+_MEMORY_GB_A_CPU_RANK = 2
+_DISK_GB = 10
 _OBJECT_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
 _QUANTITY = re.compile(r"[0-9]+(\.[0-9]+)?(m|[kMGTPE]|[KMGTPE]i)?")
 
@@ -52,8 +56,8 @@ def describe_job(args: argparse.Namespace, options: TrainOptions, flags: Sequenc
         raise InputError("--kubernetes needs --image: hvdtrain's image, in a registry that the cluster can pull from.")
     nodes = args.nodes or 1
     ranks_per_node = rank_count(args, options) // nodes
-    pod = _pod(args, options, gpus=0 if options.device == "cpu" else 1 if options.share_gpu else ranks_per_node)
-    words = [f"--grace={args.grace:g}", *(["--gloo"] if args.gloo else [])]
+    pod = _pod(args, options, ranks_per_node)
+    words = [f"--grace={args.grace:g}", *(["--gloo"] if args.gloo else []), *(["--mpi"] if args.mpi else [])]
     words += [f"--network_interface={args.network_interface}"] if args.network_interface else []
     words += ["--", *flags]
     words += [f"--strategy={manifest.TABLE_FOLDER / pod.table[0]}"] if pod.table else []
@@ -77,7 +81,9 @@ def loss_of_run_folder(job: MpiJob, log_dir: str) -> str | None:
     )
 
 
-def _pod(args: argparse.Namespace, options: TrainOptions, gpus: int) -> Pod:
+def _pod(args: argparse.Namespace, options: TrainOptions, ranks: int) -> Pod:
+    gpus = 0 if options.device == "cpu" else 1 if options.share_gpu else ranks
+    memory_gb = max(gpus * _MEMORY_GB_A_GPU_RANK, ranks * _MEMORY_GB_A_CPU_RANK)
     secret_folders = [_secret_folder(entry) for entry in args.secret if ":" in entry]
     mounts = [*map(_volume, args.volume), *secret_folders]
     paths = [PurePosixPath("/dev/shm"), manifest.TABLE_FOLDER, *(mount.path for mount in mounts)]
@@ -96,6 +102,7 @@ def _pod(args: argparse.Namespace, options: TrainOptions, gpus: int) -> Pod:
         variables=_pairs("-x", args.export),
         secrets=[_object_name("--secret", entry) for entry in args.secret if ":" not in entry],
         resources=_resources(args.resource),
+        requests={"memory": f"{memory_gb}Gi", "ephemeral-storage": f"{_DISK_GB}Gi"},
         node_selector=_pairs("--node_selector", args.node_selector),
         service_account=args.service_account and _object_name("--service_account", args.service_account),
         grace=args.grace,

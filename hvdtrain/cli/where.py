@@ -24,8 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     hosts.add_argument("-hostfile", "--hostfile", type=Path, help="a line a host: `NAME slots=4` or `NAME:4`")
     hosts.add_argument("--host_discovery_script", type=Path, metavar="SCRIPT", help="a program that prints a hostfile")
     group.add_argument("-p", "--ssh_port", type=_port, metavar="PORT", help="of sshd on the other hosts")
-    group.add_argument("--network_interface", metavar="NAME", help="default: MPI and NCCL choose")
-    group.add_argument("--gloo", action="store_true", help="use Gloo instead of MPI")
+    group.add_argument("--network_interface", metavar="NAME", help="between hosts (default: MPI and NCCL choose)")
+    starter = group.add_mutually_exclusive_group()
+    starter.add_argument("--gloo", action="store_true", help="use Gloo also on several hosts")
+    starter.add_argument("--mpi", action="store_true", help="use mpirun also on one host; it listens on all interfaces")
     group.add_argument(
         "-x", "--export", action="append", default=[], metavar="NAME[=VALUE]", help="pass a variable to all ranks"
     )
@@ -57,7 +59,8 @@ def transport(args: argparse.Namespace) -> Transport:
             raise InputError(f"-x {name}: is not a variable that is set. Export it, or write -x NAME=VALUE.")
         os.environ.update({name: value} if equals else {})
         names.append(name)
-    return Transport(args.gloo, Ssh(args.ssh_port), args.network_interface, names)
+    gloo = args.gloo if args.gloo or args.mpi else None
+    return Transport(gloo, Ssh(args.ssh_port), args.network_interface, names)
 
 
 def surveyor(transport: Transport, training_flags: Sequence[str] = ()) -> partial[dict[str, Facts | Refusal]]:

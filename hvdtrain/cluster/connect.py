@@ -12,6 +12,7 @@ from hvdtrain.cluster.compile_cache import use_compile_cache
 from hvdtrain.cluster.cuda_libraries import use_pips_compilers
 from hvdtrain.cluster.devices import Device, claim_device, import_tensorflow, refuse_shared_gpus
 from hvdtrain.cluster.environment import Placement, placement
+from hvdtrain.cluster.loopback import keep_to_loopback
 from hvdtrain.cluster.messages import Alone, Messages, OverGloo, OverMpi
 from hvdtrain.cluster.nccl import NcclLog, Route, describe_routes, fallback_warning, listen_to_nccl
 from hvdtrain.cluster.pulse import Pulse
@@ -157,6 +158,7 @@ def _configure_horovod() -> None:
 
 
 def _import_horovod(reason: str, danger: str) -> Any:
+    keep_to_loopback()
     _configure_horovod()
     import_tensorflow()
     try:

@@ -5,6 +5,7 @@ from typing import Any
 
 from hvdtrain.cluster.bridges import keep_mpi_off_bridges
 from hvdtrain.cluster.environment import launched_size
+from hvdtrain.cluster.loopback import keep_to_loopback
 from hvdtrain.errors import HvdtrainError, InputError
 
 # Takes a function, its tasks, and what to call as each task ends. Returns the results in the order of the tasks.
@@ -13,6 +14,7 @@ RunTasks = Callable[[Callable[[Any], Any], Sequence[Any], Callable[[], None]], l
 
 def share_work(lead: Callable[[RunTasks], None], run_here: RunTasks) -> None:
     """Call on every rank. Rank 0 calls `lead` with a function that runs tasks on all ranks; the others serve it."""
+    keep_to_loopback()
     keep_mpi_off_bridges()
     from mpi4py import MPI
     from mpi4py.util import pkl5

@@ -19,6 +19,8 @@ from hvdtrain.terminal import say, warn
 # `horovodrun --check-build` can report a build that does not work; a real allreduce cannot.
 _TRIAL = """
 import sys
+from hvdtrain.cluster.loopback import keep_to_loopback
+keep_to_loopback()
 import tensorflow as tf, horovod.tensorflow as hvd
 from mpi4py import MPI
 hvd.init()

@@ -3,15 +3,18 @@
 Every command passes USR1 on to the ranks, ends them on TERM, and exits with their status.
 """
 
+import importlib.util
+import mmap
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hvdtrain.errors import InputError
 from hvdtrain.install.mpi import Mpi, find_mpi, open_mpi_interfaces
 from hvdtrain.launchers.hosts import Host, all_local, rank_count
-from hvdtrain.launchers.remote import Ssh, forwarded_names, python_module, with_variables
+from hvdtrain.launchers.remote import Ssh, forwarded_names, python_module, with_own_umask, with_variables
+from hvdtrain.terminal import warn
 
 # Every host has these, with the same address, and no other host can be reached through them.
 _HOST_ONLY_INTERFACES = "lo,docker0"
@@ -23,26 +26,40 @@ _PML, _BTL_BETWEEN_HOSTS = "ob1", "^openib"
 class Transport:
     """How the ranks reach each other, and what they take along."""
 
-    gloo: bool = False
+    gloo: bool | None = None  # None takes Gloo on one host if Horovod has it, and otherwise MPI
     ssh: Ssh = field(default_factory=Ssh)
     interface: str | None = None
     exports: Sequence[str] = ()
 
     def command(self, hosts: Sequence[Host], program: Sequence[str]) -> list[str]:
+        if not all_local(hosts):
+            return self._command(hosts, program)
+        if rank_count(hosts) == 1 and not self.gloo:
+            return list(program)
+        gloo = self.gloo
+        if gloo is None:  # mpirun listens on all interfaces, and has no setting against it
+            gloo = not _horovod_lacks_gloo()
+            if not gloo:
+                warn(
+                    "this Horovod has no Gloo, so mpirun starts the ranks, and it listens on all interfaces. "
+                    "`hvdtrain setup --rebuild` adds Gloo; --mpi accepts mpirun."
+                )
+        return replace(self, gloo=gloo, interface=None)._command([Host("localhost", rank_count(hosts))], program)
+
+    def _command(self, hosts: Sequence[Host], program: Sequence[str]) -> list[str]:
         if self.gloo:
             return with_variables(self.nccl_settings(), [*_gloo(self, hosts), *program])
-        if rank_count(hosts) == 1 and all_local(hosts):
-            return list(program)
         if (mpi := find_mpi()) is None:
-            raise InputError("several ranks need MPI, and there is no mpirun on PATH. Install Open MPI, or add --gloo.")
-        return [*_MPI_COMMANDS[mpi.kind](mpi, self, hosts), *_without_lone_colons(program)]
+            raise InputError("these ranks need MPI, and there is no mpirun on PATH. Install Open MPI, or add --gloo.")
+        words = _without_lone_colons(program)
+        return [*_MPI_COMMANDS[mpi.kind](mpi, self, hosts), *(words if all_local(hosts) else with_own_umask(words))]
 
     def nccl_settings(self) -> dict[str, str]:
         """Our defaults, overruled by the user's own NCCL variables."""
         settings = {"NCCL_DEBUG": "WARN"}
         if self.interface:  # any list, even one to avoid, turns off NCCL's own order: InfiniBand first, bridges last
             settings["NCCL_SOCKET_IFNAME"] = self.interface
-        return settings | {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
+        return settings | {name: os.environ[name] for name in forwarded_names() if name.startswith("NCCL_")}
 
     def step_variables(self) -> dict[str, str]:
         """For ranks that srun starts, where there is no mpirun to take flags."""
@@ -57,7 +74,8 @@ class Transport:
 
     def passed_by_name(self) -> list[str]:
         """Their values stay out of the command line, which every user of the machine can read."""
-        return [name for name in dict.fromkeys([*forwarded_names(), *self.exports]) if not name.startswith("NCCL_")]
+        with_values = self.nccl_settings()
+        return [name for name in dict.fromkeys([*forwarded_names(), *self.exports]) if name not in with_values]
 
 
 def _open_mpi(mpi: Mpi, transport: Transport, hosts: Sequence[Host]) -> list[str]:
@@ -144,6 +162,16 @@ def _gloo(transport: Transport, hosts: Sequence[Host]) -> list[str]:
     words += ["--interface", transport.interface] if transport.interface else []
     words += [f"--export={name}" for name in transport.exports]
     return python_module("hvdtrain.launchers.gloo", *words, "--")
+
+
+def _horovod_lacks_gloo() -> bool:
+    """Whether Horovod's library was compiled without Gloo. Asking Horovod itself would import TensorFlow."""
+    spec = importlib.util.find_spec("horovod")
+    library = spec and spec.origin and next(Path(spec.origin).parent.glob("tensorflow/mpi_lib*.so"), None)
+    if not library:
+        return False
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+        return content.find(b"HOROVOD_GLOO_RENDEZVOUS_ADDR") < 0  # only gloo_context.cc reads this variable
 
 
 def _are_apart(hosts: Sequence[Host]) -> bool:

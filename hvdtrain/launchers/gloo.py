@@ -5,10 +5,10 @@ and exits with 1 whatever their status.
 """
 
 import argparse
-import os
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 
 from hvdtrain.errors import EXIT_FAILED
@@ -22,9 +22,10 @@ from hvdtrain.launchers.rendezvous import serve_store
 class _HostProcess(Process):
     """Takes its orders on standard input, because ssh passes on no signals."""
 
-    def __init__(self, ssh: Ssh, host: Host, share: Share) -> None:
-        super().__init__(ssh.command(host.name, python_module("hvdtrain.launchers.gloo_host")), stdin=subprocess.PIPE)
-        self._send(share.to_line())
+    def __init__(self, ssh: Ssh, host: Host, share: Share, exports: Sequence[str]) -> None:
+        login = ssh.login(host.name, python_module("hvdtrain.launchers.gloo_host"), exports)
+        super().__init__(login.command, stdin=subprocess.PIPE)
+        self._send(login.first_input + share.to_line())
 
     def request_stop(self) -> None:
         self._send(b"\n")
@@ -48,15 +49,16 @@ def main() -> int:
     end = sys.argv.index("--")
     args, program = parser.parse_args(sys.argv[1:end]), sys.argv[end + 1 :]
     hosts, ssh = assign_ranks(parse_hosts(args.hosts), {}, None), Ssh(args.ssh_port)
-    slots, exports = [host.slots for host in hosts], {name: os.environ[name] for name in args.export}
+    slots = [host.slots for host in hosts]
     remote = next((host.name for host in hosts if not is_local(host.name)), None)
     own_address = address_towards(ssh.real_name(remote)) if remote else "127.0.0.1"
+    interface = args.interface if remote else "lo"
     with (
         Orders().from_signals(stop=[signal.SIGUSR1], abort=[signal.SIGTERM, signal.SIGINT]) as orders,
         serve_store(own_address) as store,
     ):
         processes = [
-            _HostProcess(ssh, host, Share(slots, index, own_address, store.port, args.interface, program, exports))
+            _HostProcess(ssh, host, Share(slots, index, own_address, store.port, interface, program, {}), args.export)
             for index, host in enumerate(hosts)
         ]
         code = wait_for(processes, orders)

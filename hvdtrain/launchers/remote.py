@@ -8,7 +8,9 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+from hvdtrain.errors import without_passwords
 from hvdtrain.launchers.hosts import is_local
 from hvdtrain.stores.clouds import SETTINGS
 
@@ -19,11 +21,23 @@ _FORWARDED_PREFIXES = (
     *("OMP_", "KMP_", "UCX_", "FI_", "MPI4PY_", "PYTHON"),
 )
 _FORWARDED_NAMES = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "HF_HOME", "XDG_CACHE_HOME", *SETTINGS)
+# Terraform and OpenTofu share TensorFlow's prefix, and any of their variables may hold a secret.
+_TERRAFORMS = re.compile(
+    r"TF_(VAR|TOKEN|CLI|CLOUD|HTTP|LOG|ACC|BACKEND|PLUGIN|REGISTRY|ENCRYPTION|WORKSPACE|INPUT|IN_AUTOMATION)(_|$)"
+)
+_SOUNDS_SECRET = re.compile(r"(?i)TOKEN|SECRET|PASSW|PASSPHRASE|CREDENTIAL|APIKEY|_(KEY|PASS|PWD|PAT|AUTH|DSN)(_|$)")
 
 
 def forwarded_names() -> list[str]:
     """The variables that ranks need. Anything else, credentials included, travels only if `-x` names it."""
-    return sorted(name for name in os.environ if name.startswith(_FORWARDED_PREFIXES) or name in _FORWARDED_NAMES)
+    by_prefix = [name for name in os.environ if name.startswith(_FORWARDED_PREFIXES) and not _may_be_secret(name)]
+    names = {*by_prefix, *(os.environ.keys() & _FORWARDED_NAMES)}
+    return sorted(name for name in names if re.fullmatch(r"\w+", name, re.ASCII))  # a shell can set no others
+
+
+def _may_be_secret(name: str) -> bool:
+    value = os.environ[name]
+    return bool(_TERRAFORMS.match(name) or _SOUNDS_SECRET.search(name)) or without_passwords(value) != value
 
 
 def python_module(module: str, *words: str) -> list[str]:
@@ -32,6 +46,21 @@ def python_module(module: str, *words: str) -> list[str]:
 
 def with_variables(variables: dict[str, str], command: Sequence[str]) -> list[str]:
     return ["env", *(f"{name}={value}" for name, value in variables.items()), *command]
+
+
+def with_own_umask(command: Sequence[str]) -> list[str]:
+    """A login on another host has that host's umask, and so may write files for all to read."""
+    return ["sh", "-c", f'umask {_umask()} && exec "$@"', "sh", *command]
+
+
+def _umask() -> str:
+    """os.umask can only tell it by changing it, for all threads."""
+    return subprocess.run(["sh", "-c", "umask"], capture_output=True, text=True, check=True).stdout.strip()
+
+
+class Login(NamedTuple):
+    command: list[str]
+    first_input: bytes  # to write to its standard input, before anything that the program reads
 
 
 @dataclass(frozen=True)
@@ -43,14 +72,19 @@ class Ssh:
         settings = ["BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=10", "ServerAliveCountMax=5"]
         return [*(["-p", str(self.port)] if self.port else []), *(f"-o{setting}" for setting in settings)]
 
-    def command(self, host: str, words: Sequence[str]) -> list[str]:
-        """Runs `words` on `host`, which may be this one."""
+    def login(self, host: str, words: Sequence[str], exports: Sequence[str] = ()) -> Login:
+        """Runs `words` on `host`, which may be this one.
+
+        Variables go through standard input, because every user of either machine can read a command line.
+        """
         if is_local(host):
-            return list(words)
-        variables = {name: os.environ[name] for name in forwarded_names()}
-        # Through sh, because env would take a program whose path holds `=` for a variable.
-        program = with_variables(variables, ["sh", "-c", 'exec "$@"', "sh", *words])
-        return ["ssh", "-T", *self.options(), host, f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(program)}"]
+            return Login(list(words), b"")
+        assignments = [f"export {name}={shlex.quote(os.environ[name])}\n" for name in [*forwarded_names(), *exports]]
+        script = os.fsencode("".join(assignments))
+        # Through sh, whatever the login shell is. dd reads no byte beyond the script.
+        program = ["sh", "-c", f'eval "$(dd bs=1 count={len(script)} 2>/dev/null)" && exec "$@"', "sh", *words]
+        line = f"cd {shlex.quote(str(Path.cwd()))} && umask {_umask()} && exec {shlex.join(program)}"
+        return Login(["ssh", "-T", *self.options(), host, line], script)
 
     def real_name(self, host: str) -> str:
         """The name or address behind `user@host`, or behind an alias in the user's ssh configuration."""

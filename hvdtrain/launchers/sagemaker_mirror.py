@@ -6,6 +6,7 @@ becomes whole, and it puts passing files of its own beside ours. The copy change
 
 import os
 import shutil
+import stat
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -113,6 +114,7 @@ def _is_of_the_run(name: str) -> bool:
 
 def _copy(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
+    target.touch(stat.S_IMODE(source.stat().st_mode) | stat.S_IWUSR)  # a new copy is open to no more people
     shutil.copyfile(source, target)
 
 

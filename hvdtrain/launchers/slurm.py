@@ -43,10 +43,17 @@ def in_allocation() -> bool:
 
 
 def allocated_ranks() -> int:
-    """The allocation's tasks, else a task for each of its GPUs, else one for each node."""
+    """The tasks that the job asked for, else a task for each of its GPUs, else one for each node.
+
+    Slurm may set no SLURM_NTASKS for a job that asks by the node or the GPU. SLURM_TASKS_PER_NODE cannot stand in:
+    where no tasks were asked for, it may count cores.
+    """
     nodes = _number("SLURM_JOB_NUM_NODES") or 1
     gpus = _number("SLURM_GPUS") or nodes * (_number("SLURM_GPUS_PER_NODE") or _number("SLURM_GPUS_ON_NODE"))
-    return _number("SLURM_NTASKS") or gpus or nodes
+    tasks = (
+        _number("SLURM_NTASKS") or nodes * _number("SLURM_NTASKS_PER_NODE") or gpus * _number("SLURM_NTASKS_PER_GPU")
+    )
+    return tasks or gpus or nodes
 
 
 def srun_command(transport: Transport, ranks: int, program: Sequence[str]) -> list[str]:
@@ -145,6 +152,6 @@ def _srun(gpus: bool) -> list[str]:
 
 
 def _number(variable: str) -> int:
-    """Also of `a100:4`; 0 if there is none."""
-    text = os.environ.get(variable, "").rpartition(":")[2]
-    return int(text) if text.isdecimal() else 0
+    """Also of `a100:4`, and the sum of `a100:4,v100:2`. 0 if there is none."""
+    counts = [entry.rpartition(":")[2] for entry in os.environ.get(variable, "").split(",")]
+    return sum(int(count) for count in counts if count.isdecimal())

@@ -78,29 +78,26 @@ def survey(names: Collection[str], transport: Transport, question: Sequence[str]
 
 def _ask(name: str, transport: Transport, question: Sequence[str]) -> Facts | Refusal:
     ssh, interface = transport.ssh, transport.interface
+    login = ssh.login(name, question)
     try:
-        answer = subprocess.run(
-            ssh.command(name, question),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=_ANSWER_SECONDS,
-        )
+        answer = subprocess.run(login.command, input=login.first_input, capture_output=True, timeout=_ANSWER_SECONDS)
     except FileNotFoundError:
         return Refusal("cannot be reached without ssh. Install openssh-client.")
     except subprocess.TimeoutExpired:
         return Refusal(f"did not answer in {_ANSWER_SECONDS} s. Is one of its file systems stuck?")
-    if _MARK in answer.stdout:
-        facts = Facts(**json.loads(answer.stdout.partition(_MARK)[2].splitlines()[0]))
+    output = answer.stdout.decode(errors="replace")
+    errors = answer.stderr.decode(errors="replace")
+    if _MARK in output:
+        facts = Facts(**json.loads(output.partition(_MARK)[2].splitlines()[0]))
         if interface and interface not in facts.interfaces:
             return Refusal(f"has no {interface}. Give --network_interface one of {', '.join(facts.interfaces)}.")
         return facts
-    if ERROR_PREFIX in answer.stderr:
-        return Refusal(answer.stderr.partition(ERROR_PREFIX)[2].strip())
-    said = (answer.stderr.strip().splitlines() or [f"status {answer.returncode}"])[-1].strip().rstrip(".")
+    if ERROR_PREFIX in errors:
+        return Refusal(errors.partition(ERROR_PREFIX)[2].strip())
+    said = (errors.strip().splitlines() or [f"status {answer.returncode}"])[-1].strip().rstrip(".")
     if answer.returncode == SSH_FAILED and not is_local(name):
-        login = f"ssh {f'-p {ssh.port} ' if ssh.port else ''}{name} true"
-        return Refusal(f"{said}. `{login}` must work without a question or a password.")
+        trial = f"ssh {f'-p {ssh.port} ' if ssh.port else ''}{name} true"
+        return Refusal(f"{said}. `{trial}` must work without a question or a password.")
     return Refusal(f"{said}. Every host needs the current folder, and hvdtrain in {question[0]}.")
 
 

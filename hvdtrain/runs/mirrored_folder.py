@@ -15,8 +15,8 @@ from hvdtrain.runs.checkpoint import CHECKSUMS, FILES, DamagedCheckpoint, read_c
 from hvdtrain.runs.checkpoint_store import Order, checkpoint_order
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.liveness import HEARTBEAT, LOCK, RunLock, read_heartbeat
-from hvdtrain.stores.client import Entry, Unreachable, patience_seconds
-from hvdtrain.stores.lease import LEASE, SEAT, Lease
+from hvdtrain.stores.client import Damaged, Entry, Unreachable, patience_seconds
+from hvdtrain.stores.lease import HOLDER_ID, LEASE, Lease
 from hvdtrain.stores.mirror import Mirror
 from hvdtrain.stores.path import StorePath
 from hvdtrain.terminal import warn
@@ -37,7 +37,7 @@ class MirroredFolder(RunFolder):
     def __init__(self, address: StorePath) -> None:
         super().__init__(cache_dir() / "runs" / address.local_name())
         self.address: StorePath = address
-        private = [LOCK, LEASE, SEAT, HEARTBEAT, f".{HEARTBEAT}", self.stop_file.name]
+        private = [LOCK, LEASE, HOLDER_ID, HEARTBEAT, f".{HEARTBEAT}", self.stop_file.name]
         self._mirror = Mirror(self.path, address, private, self._confirm_held)
         self._lease: Lease | None = None
         self._newest_sent: Order = (0, 0)
@@ -53,6 +53,7 @@ class MirroredFolder(RunFolder):
             raise InputError(f"{self.address}, in its local copy {error}") from error
         try:
             with self.writing(self.path):
+                self.path.chmod(0o700)  # the keys to the bucket may be this user's alone
                 self._take_over()
         except BaseException:
             self._leaving.set()
@@ -87,7 +88,7 @@ class MirroredFolder(RunFolder):
         if self._lease:
             try:
                 self._push(on_progress)
-            except (Unreachable, InputError, OSError) as error:
+            except (Unreachable, Damaged, InputError, OSError) as error:
                 raise self._undelivered(error) from error
 
     def hand_over(self) -> None:
@@ -122,7 +123,7 @@ class MirroredFolder(RunFolder):
 
     def _empty(self, keeping_after: Order | None) -> None:
         """The store has the last word, but for the checkpoints that this copy's last job did not get there."""
-        kept = {self.path / LOCK, self.path / SEAT, self.checkpoints.path}
+        kept = {self.path / LOCK, self.path / HOLDER_ID, self.checkpoints.path}
         if keeping_after:
             kept |= {it for _, it in self.checkpoints.listing() if (checkpoint_order(it.name) or ()) > keeping_after}
         for path in {*self.path.iterdir(), *self.checkpoints.path.glob("*")} - kept:
@@ -137,10 +138,23 @@ class MirroredFolder(RunFolder):
         for order, files in sorted(whole.items(), reverse=True):
             if has_one:
                 self._mirror.stand_in(files)
-                continue
-            self._mirror.pull(files)
-            if not _is_damaged((self.path / min(files)).parent):
+            elif self._pull_checkpoint(files):
                 has_one, self._newest_sent = True, order
+
+    def _pull_checkpoint(self, files: dict[str, Entry]) -> bool:
+        """Returns whether it is sound. A damaged one is set aside, so the damage must be in the store itself."""
+        folder = Path(min(files)).parent
+        self._mirror.pull(files)
+        if not _is_damaged(self.path / folder):
+            return True
+        is_the_same = self._mirror.pull_again(files)
+        is_sound = not _is_damaged(self.path / folder)
+        if not (is_sound or is_the_same):
+            raise HvdtrainError(
+                f"{self.address / folder.as_posix()}: two downloads were damaged, each in its own way. "
+                "The store is left as it is. Check this host's memory, and any proxy on the way."
+            )
+        return is_sound
 
     def _pull_others(self, objects: dict[str, Entry]) -> None:
         sizes: Counter[str] = Counter()
@@ -151,7 +165,9 @@ class MirroredFolder(RunFolder):
         self._mirror.pull({name: entry for name, entry in objects.items() if name.partition("/")[0] not in bulky})
 
     def _keep_pushing(self) -> None:
-        """Outlasts any outage. A refusal that lasts ends the job, which could otherwise train for days unsaved."""
+        """Outlasts any outage. Uploads that go on failing while the store answers end the job, which could otherwise
+        train for days unsaved."""
+        assert self._lease
         refused_since, pushed = None, time.monotonic()
         while not self._failure:
             is_due = self._has_news.wait(_POLL_SECONDS) or time.monotonic() - pushed > _LOGS_EVERY_SECONDS
@@ -165,9 +181,10 @@ class MirroredFolder(RunFolder):
                     pushed = time.monotonic()
                 self._pass_on_stop_file()
                 refused_since = None
-            except Unreachable as error:
-                warn(f"{error} Training goes on, with its checkpoints only in {self.path}.")
             except Exception as error:
+                if isinstance(error, Unreachable) and not self._lease.is_fresh():
+                    warn(f"{error} Training goes on, with its checkpoints only in {self.path}.")
+                    continue
                 if refused_since is None:
                     refused_since = time.monotonic()
                     warn(f"an upload failed: {error}")

@@ -1,4 +1,4 @@
-"""What hvdtrain needs of an object store, and the patience with which it asks."""
+"""What hvdtrain needs of an object store, and how it retries requests."""
 
 import math
 import os
@@ -15,10 +15,13 @@ from hvdtrain.terminal import say, warn
 
 Result = TypeVar("Result")
 
-CONNECT_SECONDS, READ_SECONDS = 5, 30
+# To connect, and for each block that is sent or received: the libraries send under their timeout for connecting.
+TIMEOUT_SECONDS = 30.0
+BLOCK_BYTES = 1 << 20
 CONNECTIONS = 64
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.2, 4.0
 _SECONDS_WORTH_A_WARNING = 5
+_DAMAGED_TRANSFERS_TRIED = 3
 
 
 class Entry(NamedTuple):
@@ -28,6 +31,8 @@ class Entry(NamedTuple):
 
 class Fault(Enum):
     PASSING = auto()  # throttling, an outage, a broken connection
+    NO_TOKEN = auto()  # credentials could not be renewed, and the library does not say whether that will pass
+    DAMAGED = auto()
     MISSING = auto()
     CHANGED = auto()
     REFUSED = auto()
@@ -35,6 +40,14 @@ class Fault(Enum):
 
 class Unreachable(HvdtrainError):
     pass
+
+
+class Refused(InputError):
+    pass
+
+
+class Damaged(HvdtrainError):
+    """The bytes do not match the store's checksum."""
 
 
 class Changed(HvdtrainError):
@@ -48,47 +61,58 @@ class Client(ABC):
 
     def __init__(self) -> None:
         self._has_warned = threading.Lock()  # held for as long as an outage lasts, so that it is reported once
+        self._has_answered = False
 
     @abstractmethod
     def list(self, prefix: str, recursive: bool) -> dict[str, Entry | None]:
         """By key. None marks a folder, of which a recursive listing has none."""
 
     @abstractmethod
-    def get(self, key: str, into: BinaryIO, start: int, version: str | None) -> None: ...
+    def stat(self, key: str) -> Entry: ...
+
+    @abstractmethod
+    def get(self, key: str, into: BinaryIO, start: int, version: str | None) -> None:
+        """The libraries check the store's checksum only if `start` is 0."""
+
+    @abstractmethod
+    def matches_checksum(self, key: str, content: BinaryIO) -> bool:
+        """True also if the store has no checksum of the whole object."""
 
     @abstractmethod
     def put(self, key: str, content: BinaryIO, size: int) -> None:
         """The object appears whole or not at all."""
 
     @abstractmethod
-    def replace(self, key: str, content: bytes, version: str | None) -> None:
-        """Only if the object is in this version, or with None, if there is none."""
+    def replace(self, key: str, content: bytes, version: str | None) -> str | None:
+        """Only if the object is in this version, or with None, if there is none. Returns an id for `delete_old`."""
+
+    @abstractmethod
+    def delete_old(self, key: str, version_id: str) -> bool:
+        """Deletes what a versioned bucket has kept of an overwritten object. False if it has kept nothing."""
 
     @abstractmethod
     def delete(self, key: str) -> None: ...
 
     @abstractmethod
-    def judge(self, error: Exception) -> Fault | None:
+    def classify_error(self, error: Exception) -> Fault | None:
         """None for an error that is not the library's."""
 
-    def patiently(self, place: object, request: Callable[[], Result]) -> Result:
+    def with_retries(self, place: object, request: Callable[[], Result]) -> Result:
         """Repeats `request` through throttling and outages, and turns the library's errors into ours."""
-        started, pause, patience = time.monotonic(), _FIRST_PAUSE_SECONDS, patience_seconds()
+        first_failure, pause, damaged = math.inf, _FIRST_PAUSE_SECONDS, 0
         while True:
             try:
                 result = request()
             except Exception as error:
-                fault, waited, cause = self.judge(error), time.monotonic() - started, str(error).rstrip(".")
+                fault = Fault.DAMAGED if isinstance(error, Damaged) else self.classify_error(error)
                 if fault is None:
                     raise
-                if fault is Fault.MISSING:
-                    raise FileNotFoundError(2, "No such object", str(place)) from error
-                if fault is Fault.CHANGED:
-                    raise Changed(f"{place} has changed meanwhile. Run the same command again.") from error
-                if fault is Fault.REFUSED:
-                    raise InputError(f"{place}: {cause}. {self.advice}") from error
-                if waited >= patience:
-                    raise Unreachable(f"{place}: the store has not answered for {waited:.0f} s: {cause}.") from error
+                first_failure = min(first_failure, time.monotonic())  # a long transfer is no outage
+                waited = time.monotonic() - first_failure
+                damaged += fault is Fault.DAMAGED
+                cause = str(error).rstrip(".")
+                if final := self._final_error(fault, place, cause, waited, damaged):
+                    raise final from error
                 if waited > _SECONDS_WORTH_A_WARNING and self._has_warned.acquire(blocking=False):
                     warn(f"{place}: the store does not answer, and is being tried again: {cause}.")
                 time.sleep(random.uniform(pause / 2, pause))  # or all hosts would come back at once
@@ -97,7 +121,26 @@ class Client(ABC):
                 self._note_answer()
                 return result
 
+    def _final_error(self, fault: Fault, place: object, cause: str, waited: float, damaged: int) -> Exception | None:
+        """None if the request is worth another try. So is a renewal of credentials that have worked before."""
+        is_overdue = waited >= patience_seconds()
+        if fault is Fault.MISSING:
+            return FileNotFoundError(2, "No such object", str(place))
+        if fault is Fault.CHANGED:
+            return Changed(f"{place} has changed meanwhile. Run the same command again.")
+        if fault is Fault.REFUSED or (fault is Fault.NO_TOKEN and (is_overdue or not self._has_answered)):
+            return Refused(f"{place}: {cause}. {self.advice}")
+        if damaged == _DAMAGED_TRANSFERS_TRIED:
+            return Damaged(
+                f"{place}: {damaged} transfers did not match the store's checksum. "
+                "Check this host's memory, and any proxy on the way."
+            )
+        if is_overdue:
+            return Unreachable(f"{place}: the store has not answered for {waited:.0f} s: {cause}.")
+        return None
+
     def _note_answer(self) -> None:
+        self._has_answered = True
         try:
             self._has_warned.release()
         except RuntimeError:

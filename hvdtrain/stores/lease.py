@@ -13,11 +13,11 @@ from typing import Any
 
 from hvdtrain.atomic import write_atomically
 from hvdtrain.errors import HvdtrainError, InputError
-from hvdtrain.stores.client import Changed, seconds_in
+from hvdtrain.stores.client import Changed, Refused, seconds_in
 from hvdtrain.stores.path import StorePath
 from hvdtrain.terminal import say
 
-LEASE, SEAT = ".hvdtrain.lease", ".hvdtrain-seat"
+LEASE, HOLDER_ID = ".hvdtrain.lease", ".hvdtrain-seat"
 FORMAT_VERSION = 1
 _RENEWALS_A_TERM = 10
 _SHORTEST_RENEWAL_SECONDS, _LONGEST_RENEWAL_SECONDS = 1.0, 3.0  # GCS allows an object one write a second
@@ -53,15 +53,17 @@ class Lease:
         `locked` is a local folder whose lock the caller holds, which proves that whoever worked there before is dead.
         Each renewal publishes `note()`.
         """
-        if not (locked / SEAT).exists():
-            write_atomically(locked / SEAT, secrets.token_hex(8))
-        seat = (locked / SEAT).read_text()
+        if not (locked / HOLDER_ID).exists():
+            write_atomically(locked / HOLDER_ID, secrets.token_hex(8))
+        seat = (locked / HOLDER_ID).read_text()
         self._folder, self._object, self._note = folder, folder / LEASE, note
         self._seconds = seconds_in("HVDTRAIN_LEASE_SECONDS", 30)
         self._holder = {"token": secrets.token_hex(8), "seat": seat, "host": socket.gethostname(), "pid": os.getpid()}
         self._renewing, self._released = threading.Lock(), threading.Event()
         self._renewed = 0.0
         self._loss: str | None = None
+        self._version_id: str | None = None  # of our last write
+        self._deletes_old_versions = True
 
         version, earlier = self._read()
         unreleased = earlier if earlier and not earlier["released"] else {}
@@ -76,9 +78,13 @@ class Lease:
         if self._loss:
             raise HvdtrainError(f"{self._folder} {self._loss}, so this job stops and writes nothing more there.")
 
+    def is_fresh(self) -> bool:
+        """Whether the store has taken a renewal lately."""
+        return time.monotonic() - self._renewed <= self._seconds / 2
+
     def confirm(self) -> None:
         """Before each change to the folder: after an outage or a freeze, another job may have taken it."""
-        if time.monotonic() - self._renewed > self._seconds / 2:
+        if not self.is_fresh():
             self._renew()
         self.raise_if_lost()
 
@@ -128,16 +134,37 @@ class Lease:
         return (entry.version, read_lease(self._folder)) if entry else (None, None)
 
     def _write(self, version: str | None) -> bool:
+        """False if the lease is another job's, or gone. It counts as renewed only once the store has this write."""
         started = time.monotonic()
         terms = {"format": FORMAT_VERSION, **self._holder, "time": time.time(), "seconds": self._seconds}
         content = json.dumps(terms | {"released": self._released.is_set(), "note": self._note()}).encode()
+        version_id = None
         try:
-            self._object.ask(lambda client: client.replace(self._object.key, content, version))
-        except (Changed, FileNotFoundError):
-            if not self._is_own(read_lease(self._folder)):
+            version_id = self._object.ask(lambda client: client.replace(self._object.key, content, version))
+        except (Changed, FileNotFoundError) as error:
+            latest, stored = self._read()
+            if latest == version and (stored is None or stored["time"] != terms["time"]):
+                raise Refused(
+                    f"{self._object}: the store refuses a conditional write whose condition holds. "
+                    "A run folder needs a store that honours If-Match and If-None-Match."
+                ) from error
+            if stored is None or not self._is_own(stored):
                 return False
+            if stored["time"] != terms["time"]:  # an earlier write of ours has arrived late
+                return self._write(latest)
         self._renewed = started
+        self._delete_old_version(version_id)
         return True
+
+    def _delete_old_version(self, new_id: str | None) -> None:
+        """A versioned bucket would keep every renewal. Only our own go, and only while the keys allow it."""
+        old_id = self._version_id
+        self._version_id = new_id
+        if old_id and old_id != new_id and self._deletes_old_versions:
+            try:
+                self._deletes_old_versions = self._object.ask(lambda it: it.delete_old(self._object.key, old_id))
+            except (Refused, FileNotFoundError):
+                self._deletes_old_versions = False
 
     def _is_own(self, terms: Terms | None) -> bool:
         return terms is not None and terms["token"] == self._holder["token"]

@@ -1,5 +1,6 @@
 """Keeps a folder in a store equal to one on a disk. It removes only objects whose files it has seen go."""
 
+import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -27,6 +28,14 @@ class Mirror:
     def pull(self, objects: dict[str, Entry]) -> None:
         in_parallel(lambda name: fetch(self._remote / name, objects[name], self._local / name), [*objects])
         self._sent |= {name: _stamp(self._local / name) for name in objects}
+
+    def pull_again(self, objects: dict[str, Entry]) -> bool:
+        """Returns whether the same bytes came as before."""
+        before = [_digest(self._local / name) for name in objects]
+        for name in objects:
+            (self._local / name).unlink()
+        self.pull(objects)
+        return before == [_digest(self._local / name) for name in objects]
 
     def stand_in(self, names: Iterable[str]) -> None:
         """An empty file takes each object's place, so that it can be listed and deleted without being downloaded."""
@@ -84,6 +93,11 @@ class Mirror:
 
     def _is_mirrored(self, name: str) -> bool:
         return name not in self._private and not any(part.endswith(PARTIAL_SUFFIX) for part in name.split("/"))
+
+
+def _digest(file: Path) -> bytes:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").digest()
 
 
 def _stamp(file: Path) -> Stamp:

@@ -12,7 +12,7 @@ from pathlib import Path, PosixPath
 from typing import IO, Any, BinaryIO
 
 from hvdtrain.errors import InputError
-from hvdtrain.stores.client import Client, Entry, Result
+from hvdtrain.stores.client import Client, Damaged, Entry, Fault, Refused, Result, Unreachable
 from hvdtrain.stores.clouds import CLOUDS, client_for, endpoint
 
 Guard = Callable[[], None]  # runs before each attempt at a change, and raises if that may no longer be made
@@ -63,14 +63,26 @@ class StorePath(PosixPath):
                 guard()
             return request(client)
 
-        return client.patiently(self, attempt)
+        return client.with_retries(self, attempt)
 
     def objects(self, recursive: bool = True) -> dict[str, Entry]:
         """By their names within this folder."""
         return {name: entry for name, entry in self._below(recursive).items() if entry}
 
     def entry(self) -> Entry | None:
-        return self.ask(lambda client: client.list(self.key, False)).get(self.key) if self.key else None
+        """None if there is no such object.
+
+        Under a policy for one folder, a store refuses to say that of a key, so a listing that it allows must tell.
+        """
+        try:
+            return self.ask(lambda client: client.stat(self.key)) if self.key else None
+        except FileNotFoundError:
+            return None
+        except Refused:
+            with suppress(Refused):
+                return self.parent.objects(recursive=False).get(self.name)
+            self._below(recursive=False)  # if this is allowed, it is the policy's own folder
+            return None
 
     def upload(self, file: Path, guard: Guard | None = None) -> None:
         def send(client: Client) -> None:
@@ -80,13 +92,27 @@ class StorePath(PosixPath):
         self.ask(send, guard)
 
     def download(self, into: BinaryIO, entry: Entry) -> None:
-        """Goes on from `into`'s position, also after a broken connection."""
+        """Goes on from `into`'s position, also after a broken connection. Drops all if the checksum is wrong."""
 
         def receive(client: Client) -> None:
-            if into.tell() < entry.size:
-                client.get(self.key, into, into.tell(), entry.version)
+            try:
+                if (start := into.tell()) < entry.size:
+                    client.get(self.key, into, start, entry.version)
+                if start and not _matches_checksum(client, self.key, into):
+                    raise Damaged("the checksum is wrong")
+            except Exception as error:
+                if isinstance(error, Damaged) or client.classify_error(error) is Fault.DAMAGED:
+                    into.seek(0)
+                    into.truncate()
+                raise
 
-        self.ask(receive)
+        while True:
+            reached = into.tell()
+            try:
+                return self.ask(receive)
+            except Unreachable:
+                if into.tell() <= reached:  # a line that breaks again and again may still get there
+                    raise
 
     def delete(self, guard: Guard | None = None) -> None:
         with suppress(FileNotFoundError):
@@ -106,7 +132,11 @@ class StorePath(PosixPath):
             client.get(self.key, content := io.BytesIO(), 0, None)
             return content.getvalue()
 
-        return self.ask(receive)
+        try:
+            return self.ask(receive)
+        except Refused:
+            self.stat()  # raises if the refusal only stands for a missing object
+            raise
 
     def write_bytes(self, data: Any) -> int:
         self.ask(lambda client: client.put(self.key, io.BytesIO(data), len(data)))
@@ -151,3 +181,11 @@ class StorePath(PosixPath):
 
     def resolve(self, strict: bool = False) -> "StorePath":
         return self
+
+
+def _matches_checksum(client: Client, key: str, file: BinaryIO) -> bool:
+    try:
+        file.seek(0)
+        return client.matches_checksum(key, file)
+    finally:
+        file.seek(0, os.SEEK_END)

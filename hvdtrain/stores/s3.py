@@ -1,6 +1,8 @@
 """Amazon S3 and the servers that speak its protocol, through boto3."""
 
+import base64
 import shutil
+import zlib
 from contextlib import closing
 from typing import BinaryIO
 
@@ -10,24 +12,35 @@ from boto3.s3.transfer import TransferConfig
 from botocore import exceptions
 from botocore.config import Config
 
-from hvdtrain.stores.client import CONNECT_SECONDS, CONNECTIONS, READ_SECONDS, Client, Entry, Fault, fault_of_status
+from hvdtrain.stores.client import (
+    BLOCK_BYTES,
+    CONNECTIONS,
+    TIMEOUT_SECONDS,
+    Changed,
+    Client,
+    Entry,
+    Fault,
+    fault_of_status,
+)
 
-_BLOCK_BYTES = 1 << 20
 # Most shards then take one request, and all transfers together fit the pool of connections.
 _PARTS = TransferConfig(multipart_threshold=64 << 20, multipart_chunksize=16 << 20, max_concurrency=4)
 _BROKEN_CONNECTIONS = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
     exceptions.IncompleteReadError,
-    exceptions.FlexibleChecksumError,
     urllib3.exceptions.HTTPError,
 )
 _FAULTS_BY_CODE = {
     "NoSuchBucket": Fault.REFUSED,
-    "ConditionalRequestConflict": Fault.CHANGED,
-    "RequestTimeout": Fault.PASSING,  # its status is 400
-    "BadDigest": Fault.PASSING,
+    "InvalidRange": Fault.CHANGED,
+    "BadDigest": Fault.DAMAGED,
+    "ConditionalRequestConflict": Fault.PASSING,  # another write is under way, and may yet fail
     "NoSuchUpload": Fault.PASSING,
+    # Their status is 400. The last two come from STS, when a role's credentials are renewed.
+    "RequestTimeout": Fault.PASSING,
+    "Throttling": Fault.PASSING,
+    "IDPCommunicationError": Fault.PASSING,
 }
 
 
@@ -41,12 +54,13 @@ class S3(Client):
         super().__init__()
         self._bucket = bucket
         config = Config(
-            connect_timeout=CONNECT_SECONDS,
-            read_timeout=READ_SECONDS,
+            connect_timeout=TIMEOUT_SECONDS,
+            read_timeout=TIMEOUT_SECONDS,
             max_pool_connections=CONNECTIONS,
             retries={"mode": "standard", "total_max_attempts": 2},  # so that one bad part does not repeat an upload
         )
         self._s3 = boto3.Session().client("s3", config=config)
+        self._quotes_etags = True
 
     def list(self, prefix: str, recursive: bool) -> dict[str, Entry | None]:
         found: dict[str, Entry | None] = {}
@@ -56,25 +70,67 @@ class S3(Client):
             found |= dict.fromkeys(it["Prefix"] for it in page.get("CommonPrefixes", []))
         return found
 
+    def stat(self, key: str) -> Entry:
+        answer = self._s3.head_object(Bucket=self._bucket, Key=key)
+        return Entry(answer["ContentLength"], answer["ETag"])
+
     def get(self, key: str, into: BinaryIO, start: int, version: str | None) -> None:
-        how = ({"Range": f"bytes={start}-"} if start else {}) | ({"IfMatch": version} if version else {})
-        with closing(self._s3.get_object(Bucket=self._bucket, Key=key, **how)["Body"]) as body:
-            shutil.copyfileobj(body, into, _BLOCK_BYTES)
+        answer = self._s3.get_object(Bucket=self._bucket, Key=key, **({"Range": f"bytes={start}-"} if start else {}))
+        with closing(answer["Body"]) as body:
+            if version and answer["ETag"].strip('"') != version.strip('"'):
+                raise Changed(key)
+            shutil.copyfileobj(body, into, BLOCK_BYTES)
+
+    def matches_checksum(self, key: str, content: BinaryIO) -> bool:
+        """boto3 uploads with a CRC32. After an upload in parts, that is one of the parts' checksums, and ends in -N."""
+        answer = self._s3.head_object(Bucket=self._bucket, Key=key, ChecksumMode="ENABLED")
+        stored = answer.get("ChecksumCRC32")
+        if not stored or "-" in stored or answer.get("ChecksumType") == "COMPOSITE":
+            return True
+        checksum = 0
+        while block := content.read(BLOCK_BYTES):
+            checksum = zlib.crc32(block, checksum)
+        return base64.b64decode(stored) == checksum.to_bytes(4)
 
     def put(self, key: str, content: BinaryIO, size: int) -> None:
         self._s3.upload_fileobj(content, self._bucket, key, Config=_PARTS)
 
-    def replace(self, key: str, content: bytes, version: str | None) -> None:
-        condition = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
-        self._s3.put_object(Bucket=self._bucket, Key=key, Body=content, **condition)
+    def replace(self, key: str, content: bytes, version: str | None) -> str | None:
+        """HTTP wants the ETag in quotes, and Ceph and DigitalOcean Spaces match it only without."""
+
+        def put(quoted: bool) -> str | None:
+            etag = version and version.strip('"')
+            condition = {"IfMatch": f'"{etag}"' if quoted else etag} if etag else {"IfNoneMatch": "*"}
+            version_id = self._s3.put_object(Bucket=self._bucket, Key=key, Body=content, **condition).get("VersionId")
+            self._quotes_etags = quoted
+            return None if version_id == "null" else version_id  # with versioning suspended, every write has that id
+
+        try:
+            return put(self._quotes_etags)
+        except exceptions.ClientError as error:
+            if version is None or self.classify_error(error) is not Fault.CHANGED:
+                raise
+        return put(not self._quotes_etags)
+
+    def delete_old(self, key: str, version_id: str) -> bool:
+        self._s3.delete_object(Bucket=self._bucket, Key=key, VersionId=version_id)
+        return True
 
     def delete(self, key: str) -> None:
         self._s3.delete_object(Bucket=self._bucket, Key=key)
 
-    def judge(self, error: Exception) -> Fault | None:
+    def classify_error(self, error: Exception) -> Fault | None:
         if isinstance(error, exceptions.ClientError):
             code, status = error.response["Error"].get("Code"), error.response["ResponseMetadata"]["HTTPStatusCode"]
             return _FAULTS_BY_CODE.get(code) or fault_of_status(status)
+        if isinstance(error, Changed):
+            return Fault.CHANGED
+        if isinstance(error, exceptions.FlexibleChecksumError):
+            return Fault.DAMAGED
         if isinstance(error, _BROKEN_CONNECTIONS):
             return Fault.PASSING
+        # botocore has no class for credentials that are still expired after a refresh.
+        is_still_expired = isinstance(error, RuntimeError) and "still expired" in str(error)
+        if is_still_expired or isinstance(error, exceptions.CredentialRetrievalError):
+            return Fault.NO_TOKEN
         return Fault.REFUSED if isinstance(error, exceptions.BotoCoreError) else None

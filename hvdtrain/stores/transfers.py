@@ -23,12 +23,15 @@ _POLL_SECONDS = 0.1
 
 
 def fetch(source: StorePath, entry: Entry, target: Path, check: Callable[[BinaryIO], None] | None = None) -> None:
-    """`target` appears only whole and checked. Of all who ask for it at once, one downloads and the others wait."""
+    """`target` appears only whole and checked. Of all who ask for it at once, one downloads and the others wait.
+
+    Only its owner may read it, since the keys to the bucket may be the owner's alone.
+    """
     if target.exists():
         return
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}{PARTIAL_SUFFIX}")
-    with os.fdopen(os.open(partial, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+    with os.fdopen(os.open(partial, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
         while try_lock(file) is False:  # with no locks, two write the same bytes to the same places
             time.sleep(_POLL_SECONDS)
         if not target.exists():

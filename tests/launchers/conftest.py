@@ -7,6 +7,13 @@ from tests.launchers.bench import STEPS, Bench, samples
 from tests.launchers.machines import Network, require
 
 
+@pytest.fixture(autouse=True)
+def _not_kept_to_loopback(monkeypatch):
+    """An earlier test may have started Horovod in this process, whose settings for one host a launch would pass on."""
+    for name in ("NCCL_SOCKET_IFNAME", "OMPI_MCA_pml", "OMPI_MCA_btl", "FI_TCP_IFACE", "UCX_NET_DEVICES"):
+        monkeypatch.delenv(name, raising=False)
+
+
 @pytest.fixture
 def bench(tmp_path):
     yield (bench := Bench(tmp_path))

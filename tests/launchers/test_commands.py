@@ -53,12 +53,12 @@ def test_any_text_reaches_each_rank_through_the_printed_command(gloo, words):
 @given(texts)
 @example(AWKWARD_TEXTS)
 def test_any_text_survives_the_shell_behind_ssh(words):
-    remote_line = Ssh().command("elsewhere", [*ECHO, *words])[-1]
-    assert json.loads(subprocess.check_output(["sh", "-c", remote_line], timeout=120)) == words
+    command, first_input = Ssh().login("elsewhere", [*ECHO, *words])
+    assert json.loads(subprocess.check_output(["sh", "-c", command[-1]], input=first_input, timeout=120)) == words
 
 
 def test_a_colon_as_a_value_starts_no_second_program():
-    result = subprocess.check_output(Transport().command(TWO_HERE, [*ECHO, "--log_dir", ":"]), timeout=120)
+    result = subprocess.check_output(Transport(gloo=False).command(TWO_HERE, [*ECHO, "--log_dir", ":"]), timeout=120)
     assert json.loads(result.splitlines()[0]) == ["--log_dir=:"]
 
 
@@ -100,7 +100,8 @@ def test_a_dry_run_imports_no_tensorflow():
 
 def test_the_default_is_a_rank_for_each_gpu(capsys, monkeypatch):
     monkeypatch.setattr("hvdtrain.launchers.roster.nvidia_gpu_count", lambda: 8)
-    assert after(dry_run(capsys), "-np") == ["8"]
+    assert after(dry_run(capsys), "--hosts") == ["localhost:8"]
+    assert after(dry_run(capsys, "--mpi"), "-np") == ["8"]
     assert dry_run(capsys, "--", "--device", "cpu")[0] == sys.executable
 
 
@@ -205,6 +206,8 @@ def test_a_task_that_srun_started_becomes_a_rank(capsys, monkeypatch):
         ("--time 10", "Add --slurm"),
         ("--slurm", "needs -np"),
         ("--slurm -np 2 --time 1h", "not one of Slurm's forms"),
+        ("--slurm -np 2 -- --model resnet5O", "unknown model 'resnet5O'"),
+        ("--kubernetes --image i -- --model resnet5O", "unknown model 'resnet5O'"),
         ("--slurm -H a:2", "Slurm chooses the hosts"),
         ("-p 70000", "port from 1 to 65535"),
         ("-x NO_SUCH_VARIABLE", "not a variable that is set"),

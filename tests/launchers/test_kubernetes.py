@@ -7,6 +7,8 @@ import psutil
 import pytest
 from ruamel.yaml import YAML
 
+from hvdtrain.errors import InputError
+from hvdtrain.launchers.kubernetes import launcher_pod
 from tests.launchers.bench import TABLE, newest_step, outcome
 from tests.launchers.kubernetes import Image, Pods, api_server, output_of
 
@@ -33,8 +35,32 @@ def test_every_pod_has_its_gpus_shared_memory_and_time_to_save(cli):
         pod = replica["template"]["spec"]
         assert pod["terminationGracePeriodSeconds"] > 100
         assert pod["volumes"][0]["emptyDir"] == {"medium": "Memory", "sizeLimit": "8Gi"}
-        assert container_of(job, role)["resources"] == {"limits": {"nvidia.com/gpu": 8}}
+        requests = {"memory": "64Gi", "ephemeral-storage": "10Gi"}
+        assert container_of(job, role)["resources"] == {"limits": {"nvidia.com/gpu": 8}, "requests": requests}
+        assert replica["template"]["metadata"]["labels"] == {"sidecar.istio.io/inject": "false"}
+    assert job["spec"]["launcherCreationPolicy"] == "WaitForWorkersReady"
     assert container_of(job, "Launcher")["command"][-2:] == ["s3://b/runs/First run", "--device=gpu"]
+
+
+@pytest.mark.parametrize(
+    ("resource", "locks_memory"),
+    [("vpc.amazonaws.com/efa=4", True), ("rdma/hca_shared_devices_a=1", True), ("hugepages-2Mi=1Gi", False)],
+)
+def test_only_a_pod_with_an_rdma_adapter_may_lock_memory(cli, resource, locks_memory):
+    container = container_of(manifest_of(cli, "--nodes", 2, "--resource", resource, *IN_A_BUCKET), "Worker")
+    assert ("IPC_LOCK" in container["securityContext"]["capabilities"]["add"]) == locks_memory
+
+
+def test_no_request_is_above_the_users_limit(cli):
+    resources = container_of(manifest_of(cli, "--resource", "memory=20Gi", *IN_A_BUCKET), "Launcher")["resources"]
+    assert resources["limits"]["memory"] == "20Gi" and "memory" not in resources["requests"]
+
+
+def test_an_operator_that_leaves_the_launcher_out_of_the_hosts_is_refused(monkeypatch, tmp_path):
+    (hostfile := tmp_path / "hostfile").write_text("my-launcher-worker-0.my-launcher.default.svc slots=8\n")
+    monkeypatch.setattr(launcher_pod, "HOSTFILE", hostfile)
+    with pytest.raises(InputError, match=r"version 0\.5 or later"):
+        launcher_pod.run([], host_wait=0)
 
 
 @pytest.mark.parametrize("text", ["no", "1:30", "007", "1e3", "~", "$(HOME) $$", "a: b # c\n- d", "é'\"{"])

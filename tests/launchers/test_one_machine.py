@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.ranks, pytest.mark.slow]
 
 
 def test_each_stop_signal_waits_for_a_save_of_30_seconds(tmp_path_factory):
-    cases = [(signal.SIGTERM, []), (signal.SIGINT, []), (signal.SIGUSR1, []), (signal.SIGTERM, ["--gloo"])]
+    cases = [(signal.SIGTERM, []), (signal.SIGINT, []), (signal.SIGUSR1, []), (signal.SIGTERM, ["--mpi"])]
     with ExitStack() as cleanup:
         running = []
         for number, flags in cases:  # side by side, so that the 30 seconds pass only once
@@ -76,7 +76,7 @@ def test_a_job_that_outlasts_its_grace_is_killed(bench):
     assert bench.processes() == []
 
 
-@pytest.mark.parametrize("flags", [[], ["--gloo"]], ids=["mpi", "gloo"])
+@pytest.mark.parametrize("flags", [["--mpi"], []], ids=["mpi", "gloo"])
 def test_the_ranks_do_not_outlive_a_killed_launcher(bench, flags):
     bench.held_saves.touch()  # so that the job cannot end by finishing
     job = bench.launch("-np", "2", *flags)

@@ -40,7 +40,9 @@ class Container:
         if checkpoints:
             shutil.copytree(checkpoints, self.root / "checkpoints")
         (self.root / "input/config/resourceconfig.json").write_text(json.dumps(self._resources))
-        (self.root / "input/config/hyperparameters.json").write_text(json.dumps(HYPERPARAMETERS | hyperparameters))
+        given = HYPERPARAMETERS | hyperparameters
+        assert all(re.fullmatch(".{0,2500}", value) for value in given.values())  # what CreateTrainingJob takes
+        (self.root / "input/config/hyperparameters.json").write_text(json.dumps(given))
         entry = launch_dir() / "entrypoint.sh"
         return self._bench.start(entry, "train", machine=self._machine, SAGEMAKER_BASE_DIR=str(self.root))
 
@@ -119,6 +121,18 @@ def test_the_estimator_names_folders_and_not_prefixes(monkeypatch, slash):
     runpy.run_path(launch_dir() / "sagemaker_estimator.py", run_name="__main__")
     assert sdk.Estimator.call_args.kwargs["checkpoint_s3_uri"] == "s3://b/run/checkpoints/"
     sdk.Estimator().fit.assert_called_once_with({"training": "s3://b/data/"})
+
+
+def test_the_estimator_sends_a_table_file_as_a_channel(monkeypatch, tmp_path):
+    (table := tmp_path / "mine.yaml").write_text("model: resnet50\n" + "# a remark\n" * 300)
+    for module in ("sagemaker.estimator", "sagemaker.s3"):
+        monkeypatch.setitem(sys.modules, module, mock.Mock())
+    upload, estimator = sys.modules["sagemaker.s3"].S3Uploader.upload, sys.modules["sagemaker.estimator"].Estimator
+    monkeypatch.setattr(sys, "argv", ["estimator", "image", "role", "s3://b/data", "s3://b/run", f"--strategy={table}"])
+    runpy.run_path(launch_dir() / "sagemaker_estimator.py", run_name="__main__")
+    upload.assert_called_once_with(str(table), "s3://b/run/table")
+    assert estimator.call_args.kwargs["hyperparameters"] == {"strategy": "/opt/ml/input/data/table/mine.yaml"}
+    estimator().fit.assert_called_once_with({"training": "s3://b/data/", "table": upload.return_value})
 
 
 @pytest.mark.slow

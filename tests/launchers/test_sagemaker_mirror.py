@@ -78,6 +78,13 @@ def test_a_run_that_had_come_further_never_starts_over(run, tmp_path, cut, resum
     assert (checkpoint and checkpoint.state.step, len(problems)) == (resumed, len(cut))
 
 
+def test_a_private_file_stays_private(run, tmp_path):
+    save(run, 10)
+    run.summary.chmod(0o600)
+    Mirror(run.path, tmp_path / "uploaded").update()
+    assert RunFolder(tmp_path / "uploaded").summary.stat().st_mode & 0o777 == 0o600
+
+
 def test_a_copy_that_failed_is_made_later(run, tmp_path):
     save(run, 10)
     (uploaded := tmp_path / "uploaded").touch()

@@ -109,6 +109,15 @@ def test_slurms_refusal_is_passed_on(slurm, bench):
     assert "invalid partition" in job.output
 
 
+@pytest.mark.parametrize(("model", "is_queued"), [("mine:net", True), ("mien:net", False), ("__main__:net", False)])
+def test_only_a_model_that_the_ranks_will_find_is_queued(cli, monkeypatch, tmp_path, model, is_queued):
+    (tmp_path / "mine.py").write_text("raise SystemExit('a login node imports no model')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("hvdtrain.launchers.slurm.submit", lambda script: "7")
+    said = cli("launch", "--slurm", "-np", 2, "--", "--model", model, "--device", "cpu", expect=0 if is_queued else 2)
+    assert ("Submitted batch job 7" if is_queued else "there is no module") in said
+
+
 def test_a_gpu_script_asks_for_a_task_a_gpu_and_a_warning_that_fits_its_limit(tmp_path):
     script = tmp_path / "job.sbatch"
     assert (
@@ -131,6 +140,11 @@ def test_time_limits_are_read_as_slurm_reads_them(time, seconds):
     ("variables", "ranks"),
     [
         ({"NTASKS": "6", "GPUS": "8"}, 6),
+        ({"JOB_NUM_NODES": "3", "NTASKS_PER_NODE": "2", "GPUS_PER_NODE": "8"}, 6),
+        ({"JOB_NUM_NODES": "2", "NTASKS_PER_NODE": "4", "NTASKS": "5"}, 5),
+        ({"GPUS": "4", "NTASKS_PER_GPU": "2"}, 8),
+        ({"JOB_NUM_NODES": "2", "GPUS_PER_NODE": "a100:2,v100:1"}, 6),
+        ({"JOB_NUM_NODES": "2", "TASKS_PER_NODE": "64(x2)"}, 2),
         ({"JOB_NUM_NODES": "2", "GPUS_ON_NODE": "4"}, 8),
         ({"JOB_NUM_NODES": "2", "GPUS_PER_NODE": "v100:8"}, 16),
         ({"JOB_NUM_NODES": "3"}, 3),

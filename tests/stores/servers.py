@@ -2,14 +2,17 @@
 
 import http.client
 import json
+import math
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import psutil
 import pytest
@@ -35,6 +38,9 @@ class Server:
         nothing = dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), os.devnull)
         sealed = {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "AWS_DEFAULT_REGION": "us-east-1"}
         endpoints = dict.fromkeys(("AWS_ENDPOINT_URL", "STORAGE_EMULATOR_HOST"), self.endpoint)
+        sealed["DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA"] = (
+            "true"  # a request on the side, which tests would count
+        )
         return kept | nothing | sealed | endpoints | KEYS | dict.fromkeys(("no_proxy", "NO_PROXY"), "*")
 
     def start(self):
@@ -114,13 +120,28 @@ storage.Client(project="tests").create_bucket("{BUCKET}", retry=None)
 SERVERS = {"s3": Seaweed, "gs": Testbench}
 
 
+_CHECKSUM = "x-amz-checksum-crc32"
+_ERRORS = {
+    "throttle": (503, "SlowDown"),
+    "refuse": (403, "AccessDenied"),
+    "unmatched": (412, "PreconditionFailed"),
+    "invalid": (400, "InvalidRequest"),
+}
+
+
 class Proxy(ThreadingHTTPServer):
-    """Before a server on loopback. `meddle(request)` may wait, or return "throttle", "refuse" or "cut"."""
+    """Before a server on loopback. `meddle(request)` may wait, or return a key of `_ERRORS` or one of these:
+
+    cut: half of the answer arrives. spoil: one byte of it changes, each time another. lose: the server acts, and its
+    answer is lost. conceal: 403 in place of 404.
+    """
 
     def __init__(self, server):
         super().__init__(("127.0.0.1", 0), _Forwarder)
         self.target, self.endpoint = server.endpoint.removeprefix("http://"), f"http://127.0.0.1:{self.server_port}"
         self.meddle, self.requests = lambda request: None, []
+        self.bytes_a_second = None  # of what is sent to the server
+        self.checksums = {}  # S3 gives back the one that came with an upload, and SeaweedFS does not
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
     def handle_error(self, *_):
@@ -134,20 +155,49 @@ class _Forwarder(BaseHTTPRequestHandler):
         """S3 has the object's name in the path, and Cloud Storage in the body."""
         return self.command in ("PUT", "POST") and part_of_name.encode() in self.path.encode() + self.body
 
+    def downloads(self, part_of_name):
+        is_content = "alt=media" in self.path or not (urlsplit(self.path).query or "/storage/v1/" in self.path)
+        return self.command == "GET" and is_content and part_of_name in unquote(self.path)
+
+    def listed_prefix(self):
+        """None if this is no listing."""
+        address = urlsplit(self.path)
+        if "list-type" in address.query or (self.command == "GET" and address.path.endswith("/o")):
+            return parse_qs(address.query).get("prefix", [""])[0]
+        return None
+
+    def _read_body(self, length):
+        body = bytearray()
+        while block := self.rfile.read(min(length - len(body), 1 << 16)):
+            body += block
+            time.sleep(len(block) / (self.server.bytes_a_second or math.inf))
+        return bytes(body)
+
     def forward(self):
-        self.body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        self.body = self._read_body(int(self.headers["Content-Length"] or 0))
         self.server.requests.append((self.command, self.path, self.headers["Range"]))
-        if (fault := self.server.meddle(self)) in ("throttle", "refuse"):
-            status, code = (503, "SlowDown") if fault == "throttle" else (403, "AccessDenied")
-            content = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
-            headers = [("Content-Length", str(len(content)))]
-        else:
+        if (fault := self.server.meddle(self)) not in _ERRORS:
             with closing(http.client.HTTPConnection(self.server.target)) as connection:
                 connection.request(self.command, self.path, self.body, dict(self.headers))
                 answer = connection.getresponse()
                 status, content = answer.status, answer.read()
                 headers = [it for it in answer.getheaders() if it[0] != "Transfer-Encoding"]
                 headers += [] if answer.getheader("Content-Length") else [("Content-Length", str(len(content)))]
+            if self.command == "PUT" and status == 200:
+                self.server.checksums[self.path] = self.headers[_CHECKSUM]
+            elif status == 200 and self.headers["x-amz-checksum-mode"] and self.server.checksums.get(self.path):
+                headers = [
+                    *(it for it in headers if it[0].lower() != _CHECKSUM),
+                    (_CHECKSUM, self.server.checksums[self.path]),
+                ]
+            fault = {"lose": "throttle", "conceal": "refuse" if status == 404 else None}.get(fault, fault)
+        if fault in _ERRORS:
+            status, code = _ERRORS[fault]
+            content = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode() * (self.command != "HEAD")
+            headers = [("Content-Length", str(len(content)))]
+        if fault == "spoil":
+            content = bytearray(content)
+            content[-1 - len(self.server.requests)] ^= 1
         self.send_response_only(status)
         for header in headers:
             self.send_header(*header)
@@ -159,3 +209,29 @@ class _Forwarder(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def ceph(request):
+    """Ceph's gateway and DigitalOcean Spaces compare If-Match with the ETag as it is stored, without quotes."""
+    return "unmatched" if '"' in request.headers.get("If-Match", "") else None
+
+
+def strict_etags(request):
+    return None if request.headers.get("If-Match", '"').startswith('"') else "unmatched"
+
+
+def directory_bucket(request):
+    """S3 Express lists only by prefixes that end in a slash."""
+    prefix = request.listed_prefix()
+    return "invalid" if prefix and not prefix.endswith("/") else None
+
+
+def policy_for(folder):
+    """Keys that allow only what lies in one folder. Without the right to list the bucket, a missing key is refused."""
+
+    def meddle(request):
+        if (prefix := request.listed_prefix()) is not None:
+            return None if prefix.startswith(f"{folder.key}/") else "refuse"
+        return "conceal" if request.command == "POST" or f"{folder.key}/" in unquote(request.path) else "refuse"
+
+    return meddle

@@ -34,7 +34,8 @@ def test_a_download_goes_on_where_it_broke_and_through_throttling(bucket, proxy,
     proxy.meddle = lambda request: next(faults, None)
     fetch(source, entry, tmp_path / "shard")
     assert (tmp_path / "shard").read_bytes() == CONTENT
-    assert proxy.requests[0][2] is None and int(proxy.requests[-1][2][6:-1]) >= len(CONTENT) // 2
+    *_, last_range = filter(None, (wanted for _, _, wanted in proxy.requests))
+    assert proxy.requests[0][2] is None and int(last_range[6:-1]) >= len(CONTENT) // 2
 
 
 def test_of_many_who_want_a_file_one_downloads_it(bucket, proxy, tmp_path):

@@ -15,6 +15,8 @@ import shlex
 import sys
 import tempfile
 from dataclasses import replace
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 
 from hvdtrain.atomic import write_atomically
@@ -35,6 +37,7 @@ from hvdtrain.launchers.supervisor import Policy, exiting_on_stop_signals, super
 from hvdtrain.runs import preflight
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.options import TrainOptions
+from hvdtrain.strategy.model_names import canonical_name
 from hvdtrain.strategy.overrides import table_of
 from hvdtrain.terminal import LOG_STYLE, say, wants_columns, warn
 
@@ -90,7 +93,7 @@ def run(args: argparse.Namespace) -> int:
         if (place := placement()) and place.size > 1:
             return _become_rank(args, transport, place)
         options = parse_options(args.flags)
-        table_of(options)  # a bad table is reported once, not by every host
+        canonical_name(table_of(options).model)  # a bad table is reported once, and before the job waits in a queue
         if args.kubernetes:
             return _submit_to_kubernetes(args, options)
         if args.slurm and (args.script or not slurm.in_allocation()):
@@ -151,10 +154,20 @@ def _submit(args: argparse.Namespace, options: TrainOptions, transport: Transpor
     elif args.script:
         _write_script(args.script, script, "sbatch")
     else:
+        _require_model_module(table_of(options).model)
         preflight.check(options, args.np, check_data=False)  # a login node may not see the data
         job = slurm.submit(script)
         print(f"Submitted batch job {job}")
     return EXIT_DONE
+
+
+def _require_model_module(model: str) -> None:
+    """Refuses a `module:function` whose package the ranks will not find. It imports nothing."""
+    package = model.partition(":")[0].partition(".")[0]
+    folders = [str(Path.cwd()), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    is_module = package.isidentifier() and package != "__main__"
+    if ":" in model and not (is_module and (PathFinder.find_spec(package, folders) or find_spec(package))):
+        raise InputError(f"model {model}: there is no module {package!r} in the current folder or on PYTHONPATH.")
 
 
 def _submit_to_kubernetes(args: argparse.Namespace, options: TrainOptions) -> int:

@@ -14,9 +14,10 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from hvdtrain.errors import ERROR_PREFIX, EXIT_DONE, EXIT_FAILED, EXIT_STOPPED, HvdtrainError
+from hvdtrain.errors import ERROR_PREFIX, EXIT_DONE, EXIT_FAILED, EXIT_STOPPED, HvdtrainError, InputError
 from hvdtrain.launchers import sshd
 from hvdtrain.launchers.hosts import read_hostfile
+from hvdtrain.launchers.kubernetes.manifest import OPERATOR_NEEDED
 from hvdtrain.launchers.processes import Orders, Process, no_leftovers, wait_for
 from hvdtrain.launchers.remote import Ssh, python_module
 from hvdtrain.launchers.supervisor import STOP_SIGNALS
@@ -30,7 +31,9 @@ _RETRY_SECONDS = 2
 
 
 def run(launch_flags: Sequence[str], host_wait: float) -> int:
-    (_, slots), *others = read_hostfile(HOSTFILE).items()
+    (first, slots), *others = read_hostfile(HOSTFILE).items()
+    if not first.partition(".")[0].endswith("-launcher"):  # or the job would train without its first worker
+        raise InputError(f"{HOSTFILE}: does not begin with the launcher. {OPERATOR_NEEDED}")
     workers = [name for name, _ in others]
     hosts = ",".join(f"{name}:{slots}" for name in [socket.gethostname(), *workers])
     command = python_module("hvdtrain", "launch", "-H", hosts, "-p", str(sshd.PORT), *launch_flags)
@@ -49,6 +52,7 @@ def run(launch_flags: Sequence[str], host_wait: float) -> int:
                 say("The run is saved and not finished. The MPIJob ends here, so that Kubernetes does not resume it.")
                 return EXIT_DONE
             say("A worker is being replaced. The run is saved, and resumes once all workers answer.")
+            say("If its status stays Evicted, delete its pod: the operator replaces only a pod that is gone.")
 
 
 def _wait_for_workers(workers: Sequence[str], seconds: float, orders: Orders) -> list[str | Refusal]:
@@ -62,7 +66,8 @@ def _wait_for_workers(workers: Sequence[str], seconds: float, orders: Orders) ->
         if time.monotonic() > deadline:
             raise HvdtrainError(
                 f"after --host_wait {seconds:g} s there is no answer from {waiting}. "
-                "`kubectl describe pod` says why a pod has not started."
+                "`kubectl describe pod` says why a pod has not started. The operator replaces one whose status is "
+                "Evicted only after `kubectl delete pod`."
             )
         if not told:
             say(f"Waiting up to {seconds:g} s for {waiting}")

@@ -19,8 +19,13 @@ GPU = "nvidia.com/gpu"
 TABLE_FOLDER = PurePosixPath("/etc/hvdtrain")
 MAX_TABLE_BYTES = 200_000  # a pod's annotations hold 256 KiB in all
 MAX_NAME_LENGTH = 48  # NAME-worker-N and the launcher's pod names must fit in 63
+OPERATOR_NEEDED = "The cluster needs Kubeflow's MPI Operator, version 0.5 or later."
 _TABLE_ANNOTATION = "hvdtrain/table"
 _SECONDS_TO_LEAVE = 30  # after --grace, for the launcher to end the ranks and say so
+# Istio's proxy would come between the ranks, and outlive the launcher. Older versions read only the annotation.
+_NO_SIDECAR = {"sidecar.istio.io/inject": "false"}
+# Adapters as their device plugins name them. RDMA locks memory, which a container may do only with IPC_LOCK.
+_RDMA_ADAPTER = re.compile(r"(?i)rdma|roce|infiniband|mlnx|mellanox|hostdev|sriov|/efa$|/ib")
 # kubectl reads YAML 1.1, in which `on`, `no` and `1:30` are not text.
 _PLAIN_TEXT = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)(--|/)?[A-Za-z][\w./=-]*", re.ASCII)
 
@@ -41,6 +46,7 @@ class Pod:
     variables: Mapping[str, str]
     secrets: Sequence[str]  # each of their keys becomes a variable
     resources: Mapping[str, str]
+    requests: Mapping[str, str]  # where `resources` has no such name
     node_selector: Mapping[str, str]
     service_account: str | None
     grace: float
@@ -77,6 +83,8 @@ class MpiJob:
             "spec": {
                 "slotsPerWorker": self.ranks_per_node,
                 "runLauncherAsWorker": True,
+                # Or a job that waits for nodes would hold the launcher's GPUs, and use up its restarts.
+                "launcherCreationPolicy": "WaitForWorkersReady",
                 # By default, the workers would keep their GPUs after the job.
                 "runPolicy": {"cleanPodPolicy": "Running", "backoffLimit": self.restarts},
                 "mpiReplicaSpecs": replicas,
@@ -100,8 +108,8 @@ def submit(job: MpiJob) -> None:
         reason, advice = result.stderr.decode(errors="replace").strip(), "--dry_run shows the manifest."
         if "AlreadyExists" in reason:
             advice = f"Once that job has ended, `{kubectl(job, 'delete mpijob')}` makes way for this one."
-        elif "no matches for kind" in reason:
-            advice = "The cluster needs Kubeflow's MPI Operator."
+        elif "no matches for kind" in reason or "unknown field" in reason:
+            advice = OPERATOR_NEEDED
         raise InputError(f"kubectl did not create the job: {reason}\n{advice}")
 
 
@@ -120,7 +128,10 @@ def _replicas(count: int, restart_policy: str, pod: Pod, module_and_flags: Seque
     sources = [mount.source for mount in mounts]
     volumes = {f"volume-{sources.index(source)}": source for source in sources}
     limits = {**_given(**{GPU: pod.gpus}), **pod.resources}
-    requests = _given(cpu=limits.pop("cpu", None))  # a limit would throttle the input workers
+    requests = {name: amount for name, amount in pod.requests.items() if name not in limits}
+    requests |= _given(cpu=limits.pop("cpu", None))  # a limit would throttle the input workers
+    capabilities = ["SYS_CHROOT"]  # sshd needs it, and CRI-O leaves it out
+    capabilities += ["IPC_LOCK"] if any(map(_RDMA_ADAPTER.search, limits)) else []
     container = _given(
         name="hvdtrain",
         image=pod.image,
@@ -132,7 +143,7 @@ def _replicas(count: int, restart_policy: str, pod: Pod, module_and_flags: Seque
             _given(name=f"volume-{sources.index(mount.source)}", mountPath=str(mount.path), readOnly=mount.read_only)
             for mount in mounts
         ],
-        securityContext={"capabilities": {"add": ["SYS_CHROOT"]}},  # sshd needs it, and CRI-O leaves it out
+        securityContext={"capabilities": {"add": capabilities}},
         terminationMessagePolicy="FallbackToLogsOnError",
     )
     spec = _given(
@@ -143,8 +154,9 @@ def _replicas(count: int, restart_policy: str, pod: Pod, module_and_flags: Seque
         nodeSelector=pod.node_selector,
         tolerations=[{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}] if pod.gpus else None,
     )
-    metadata = {"annotations": {_TABLE_ANNOTATION: pod.table[1]}} if pod.table else None
-    return {"replicas": count, "restartPolicy": restart_policy, "template": _given(metadata=metadata, spec=spec)}
+    annotations = _NO_SIDECAR | ({_TABLE_ANNOTATION: pod.table[1]} if pod.table else {})
+    metadata = {"labels": _NO_SIDECAR, "annotations": annotations}
+    return {"replicas": count, "restartPolicy": restart_policy, "template": {"metadata": metadata, "spec": spec}}
 
 
 def _given(**fields: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import urlencode
 from urllib.request import Request, urlopen
 
@@ -75,46 +76,49 @@ class MlflowServer:
 
 
 class WandbStandIn(ThreadingHTTPServer):
-    """Answers the few calls that W&B's client makes for one run, and keeps its history as the client files it."""
+    """Answers the few calls that W&B's client makes for a run, and keeps its history as the client files it."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _WandbHandler)
         self.address = f"http://127.0.0.1:{self.server_port}"
-        self.run_ids, self.lines, self.summary = set(), {}, "{}"
+        self.runs = {}  # by id, oldest first
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
-    def rows(self):
-        return [json.loads(line) for _, line in sorted(self.lines.items())]
+    def rows(self, run_id):
+        return [json.loads(line) for _, line in sorted(self.runs[run_id].lines.items())]
 
     def answer(self, query, variables):
         project = {"id": "p", "name": "hvdtrain", "entity": {"id": "e", "name": "team"}}
         if "upsertBucket" in query:
-            self.run_ids |= {variables["name"]} if variables.get("name") else set()
-            bucket = {"id": "b", "name": variables.get("name"), "project": project, "config": "{}"}
+            name = variables.get("name") or variables["id"]
+            run = self.runs.setdefault(name, SimpleNamespace(lines={}, summary="{}", config="{}"))
+            run.config = variables.get("config") or run.config
+            bucket = {"id": name, "name": name, "project": project, "config": run.config}
             return {"upsertBucket": {"bucket": bucket, "inserted": True}}
         if "RunResumeStatus" in query:
-            known = {
-                "id": "b",
+            run = self.runs.get(variables["name"])
+            known = run and {
+                "id": variables["name"],
                 "name": variables["name"],
-                "config": "{}",
+                "config": run.config,
                 "wandbConfig": '{"t": 1}',
-                "summaryMetrics": self.summary,
-                "historyLineCount": len(self.lines),
-                "historyTail": json.dumps([line for _, line in sorted(self.lines.items())[-1:]]),
+                "summaryMetrics": run.summary,
+                "historyLineCount": len(run.lines),
+                "historyTail": json.dumps([line for _, line in sorted(run.lines.items())[-1:]]),
                 "eventsLineCount": 0,
                 "eventsTail": "[]",
                 "logLineCount": 0,
             }
-            return {"model": project | {"bucket": known if variables["name"] in self.run_ids else None}}
+            return {"model": project | {"bucket": known}}
         if "createRunFiles" in query:
             return {"createRunFiles": {"runID": "b", "uploadHeaders": [], "files": []}}
         return {"viewer": {"id": "u", "entity": "team", "username": "user", "flags": "{}", "teams": {"edges": []}}}
 
-    def store(self, files):
+    def store(self, run_id, files):
         if history := files.get("wandb-history.jsonl"):
-            self.lines |= dict(enumerate(history["content"], history["offset"]))
+            self.runs[run_id].lines |= dict(enumerate(history["content"], history["offset"]))
         if summary := files.get("wandb-summary.json"):
-            self.summary = summary["content"][-1]
+            self.runs[run_id].summary = summary["content"][-1]
         return {}
 
 
@@ -123,7 +127,7 @@ class _WandbHandler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         call = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
         if self.path.endswith("file_stream"):
-            answer = self.server.store(call.get("files") or {})
+            answer = self.server.store(self.path.split("/")[-2], call.get("files") or {})
         else:
             answer = {"data": self.server.answer(call["query"], call.get("variables") or {})}
         reply = json.dumps(answer).encode()

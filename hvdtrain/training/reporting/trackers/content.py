@@ -1,11 +1,14 @@
 """What a tracker is told, in terms that fit every service."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from hvdtrain.runs.logs import Record
 
 DEFAULT_PROJECT = "hvdtrain"
+REPLACED = "hvdtrain.replaced"  # marks a tracked run whose last steps were trained again, differently, in another
+RUN_ID = "hvdtrain.run"
+TABLE_HASH = "start.table_sha256"
 
 
 class TrackedRun(NamedTuple):
@@ -14,6 +17,18 @@ class TrackedRun(NamedTuple):
     started: float
     parameters: dict[str, Any]  # what is computed
     details: dict[str, Any]  # where and how, at this start
+    step: int  # of the checkpoint that this start goes on from
+    next_row: int  # the first that this checkpoint's log lacks
+
+    def is_rewind_of(self, tracked: Mapping[str, Any], next_row: int) -> bool:
+        """Whether a tracked run, with these details and results, holds steps that will now come out differently.
+
+        No service can delete them. After a mere kill they are repeated as they were, and may stay.
+        """
+        has_other_table = tracked.get(TABLE_HASH, self.details[TABLE_HASH]) != self.details[TABLE_HASH]
+        has_diverged = str(tracked.get("result.diverged")) == "True"
+        had_later_checkpoint = int(tracked.get("result.checkpoint_step") or 0) > self.step
+        return has_diverged or (next_row > self.next_row and (has_other_table or had_later_checkpoint))
 
 
 class Point(NamedTuple):
@@ -37,6 +52,11 @@ class Writer(Protocol):
         """Leaves out what the run has already."""
 
     def finish(self, result: dict[str, Any]) -> None: ...
+
+
+def row_of(kind: str, step: int) -> int:
+    """A record's place in the log. A stop may fall between the evaluation after N steps and the training step N."""
+    return 2 * step + (kind == "train")
 
 
 def point_of(record: Record, time: float) -> Point:

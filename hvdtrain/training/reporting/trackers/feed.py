@@ -20,7 +20,7 @@ from hvdtrain.runs.options import TrainOptions
 from hvdtrain.signals import shielding_children
 from hvdtrain.terminal import warn
 from hvdtrain.training.reporting.trackers import forwarder
-from hvdtrain.training.reporting.trackers.content import TrackedRun, flattened, point_of
+from hvdtrain.training.reporting.trackers.content import TABLE_HASH, TrackedRun, flattened, point_of, row_of
 from hvdtrain.training.reporting.trackers.services import SERVICES
 
 _KINDS = ("train", "eval")
@@ -32,7 +32,8 @@ class Feed:
         """`metrics` are the lines of metrics.jsonl so far. All are offered again, which fills any gap."""
         assert options.tracker
         self._service, self._timeout = SERVICES[options.tracker], options.tracker_timeout
-        run = _tracked_run(options, state, summary)
+        saved = [record for record in map(json.loads, metrics.splitlines()) if record.get("kind") in _KINDS]
+        run = _tracked_run(options, state, summary, saved)
         self._messages: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._is_closed = False
         with shielding_children():
@@ -43,7 +44,7 @@ class Feed:
                 env=self._service.defaults | os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             )
         self._messages.put({"service": options.tracker, "run": run, "is_quiet": not options.verbosity})
-        for record in map(json.loads, metrics.splitlines()):
+        for record in saved:
             self.add(record, run.started + record.get("seconds", 0))
         self._thread = threading.Thread(target=self._write, name="tracker", daemon=True)
         self._thread.start()
@@ -88,15 +89,19 @@ class Feed:
             self._process.wait(1)
 
 
-def _tracked_run(options: TrainOptions, state: RunState, summary: dict[str, Any]) -> TrackedRun:
+def _tracked_run(options: TrainOptions, state: RunState, summary: dict[str, Any], saved: list[Record]) -> TrackedRun:
     """The id follows from the checkpoint alone, so that it holds on any machine, with nothing more to store."""
     assert options.log_dir
     details = {key: summary[key] for key in ("hvdtrain", "data_dir", "world_size", "total_steps")}
     details |= {"log_dir": str(options.log_dir), "strategy": str(options.strategy), "host": socket.gethostname()}
+    details |= {"precision": state.precision, "step": state.step}
+    table = json.dumps(state.table, sort_keys=True, default=str)
     return TrackedRun(
         id=hashlib.sha256(repr(state.started).encode()).hexdigest()[:16],
         name=options.log_dir.name or "run",
         started=state.started,
         parameters=flattened(state.table),
-        details=flattened({"start": details | {"precision": state.precision, "step": state.step}}),
+        details=flattened({"start": details}) | {TABLE_HASH: hashlib.sha256(table.encode()).hexdigest()},
+        step=state.step,
+        next_row=max((row_of(record["kind"], record["step"]) + 1 for record in saved), default=0),
     )

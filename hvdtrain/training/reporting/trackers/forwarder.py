@@ -7,14 +7,13 @@ import importlib
 import json
 import os
 import queue
-import re
 import signal
 import sys
 import threading
 from collections.abc import Callable
 from typing import Any, TextIO
 
-from hvdtrain.errors import EXIT_DONE, EXIT_FAILED
+from hvdtrain.errors import EXIT_DONE, EXIT_FAILED, without_passwords
 from hvdtrain.terminal import say, warn
 from hvdtrain.training.reporting.trackers.content import Point, TrackedRun, Writer
 from hvdtrain.training.reporting.trackers.services import SERVICES
@@ -67,8 +66,8 @@ def forward(inbox: Inbox, writer: Writer, title: str, announce: Callable[[str], 
 
 
 def _cause(error: Exception) -> str:
-    """An address may hold a password."""
-    return re.sub(r"://[^/\s]*@", "://", " ".join(str(error).split()))[:400]
+    """Passwords go first, since half an address would not be recognised."""
+    return without_passwords(" ".join(str(error).split()))[:400]
 
 
 def main() -> int:

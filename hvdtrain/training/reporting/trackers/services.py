@@ -37,6 +37,7 @@ SERVICES = {
             "WANDB__DISABLE_STATS": "true",
             "WANDB__DISABLE_META": "true",
             "WANDB__DISABLE_MACHINE_INFO": "true",
+            "WANDB_SAGEMAKER_DISABLE": "true",  # or each start there would get a random id in place of ours
             "WANDB_CONSOLE": "off",
             "WANDB_SILENT": "true",
         },

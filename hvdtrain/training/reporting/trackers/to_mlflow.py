@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 
-from hvdtrain.training.reporting.trackers.content import DEFAULT_PROJECT, Point, TrackedRun
+from hvdtrain.terminal import warn
+from hvdtrain.training.reporting.trackers.content import DEFAULT_PROJECT, REPLACED, RUN_ID, Point, TrackedRun, row_of
 
-_ID_TAG = "hvdtrain.run"
 _STATUSES = {"done": "FINISHED", "stopped": "KILLED"}
 
 
@@ -23,12 +23,18 @@ class MlflowWriter:
     def connect(self) -> str:
         self._client = client = MlflowClient()
         found = self._find_or_create()
+        self._logged = self._steps_of(found)
+        next_row = max((row_of(key.partition("/")[0], step) + 1 for key, step in self._logged), default=0)
+        if self._run.is_rewind_of(found.data.tags, next_row):
+            client.set_tag(found.info.run_id, REPLACED, f"from step {self._run.step}", synchronous=True)
+            if found.info.status == "RUNNING":
+                client.set_terminated(found.info.run_id, "KILLED")
+            return self.connect()
         self._id = found.info.run_id
-        self._logged = {(key, it.step) for key in found.data.metrics for it in client.get_metric_history(self._id, key)}
         parameters, first = _as_text(self._run.parameters), found.data.params
         # A parameter cannot be overwritten, and a resumed run may have a longer table or a lower rate.
         changed = {f"changed.{key}": value for key, value in parameters.items() if first.get(key, value) != value}
-        tags = changed | _as_text(self._run.details)
+        tags = changed | _as_text(self._run.details) | {RUN_ID: self._run.id}
         for key in found.data.tags.keys() - tags.keys():
             if key.startswith(("result.", "changed.")):  # of an earlier start
                 client.delete_tag(self._id, key)
@@ -54,14 +60,29 @@ class MlflowWriter:
         self._client.set_terminated(self._id, _STATUSES.get(result["status"], "FAILED"))
 
     def _find_or_create(self) -> Run:
+        """`mlflow run`, Azure ML and Databricks make the run themselves, and name it in MLFLOW_RUN_ID."""
         client, run = self._client, self._run
-        if not (experiment := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+        tags = {RUN_ID: run.id}
+        experiment = os.environ.get("MLFLOW_EXPERIMENT_ID")
+        if given_id := os.environ.get("MLFLOW_RUN_ID"):
+            given = client.get_run(given_id)
+            if given.data.tags.get(RUN_ID, run.id) == run.id and REPLACED not in given.data.tags:
+                return given
+            warn(f"MLFLOW_RUN_ID={given_id} holds the steps of another training, so this one goes to a child run.")
+            tags["mlflow.parentRunId"] = given_id
+            experiment = given.info.experiment_id
+        if not experiment:
             name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or DEFAULT_PROJECT
             known = client.get_experiment_by_name(name)
             experiment = known.experiment_id if known else client.create_experiment(name)
-        if found := client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{run.id}'"):
-            return found[0]
-        return client.create_run(experiment, round(1000 * run.started), {_ID_TAG: run.id}, run.name)
+        for found in client.search_runs([experiment], f"tags.`{RUN_ID}` = '{run.id}'"):
+            if REPLACED not in found.data.tags:
+                return found
+        return client.create_run(experiment, round(1000 * run.started), tags, run.name)
+
+    def _steps_of(self, run: Run) -> set[tuple[str, int]]:
+        keys = [key for key in run.data.metrics if key.startswith(("train/", "eval/"))]
+        return {(key, it.step) for key in keys for it in self._client.get_metric_history(run.info.run_id, key)}
 
     def _address(self, experiment: str) -> str:
         server = urlsplit(self._client.tracking_uri)

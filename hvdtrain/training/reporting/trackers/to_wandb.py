@@ -1,15 +1,17 @@
 """Weights & Biases. Once connected, its client keeps what the server does not take, and retries by itself."""
 
+import itertools
 import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import wandb
 
 from hvdtrain.errors import EXIT_DONE, EXIT_FAILED
-from hvdtrain.training.reporting.trackers.content import DEFAULT_PROJECT, Point, TrackedRun
+from hvdtrain.terminal import warn
+from hvdtrain.training.reporting.trackers.content import DEFAULT_PROJECT, REPLACED, RUN_ID, Point, TrackedRun, row_of
 
 
 class WandbWriter:
@@ -18,13 +20,8 @@ class WandbWriter:
 
     def connect(self) -> str:
         run, is_offline = self._run, wandb.setup().settings.mode in ("offline", "dryrun")
-        self._remote = remote = wandb.init(
-            id=run.id,
-            name=os.environ.get("WANDB_NAME") or run.name,
-            project=os.environ.get("WANDB_PROJECT") or DEFAULT_PROJECT,
-            resume=None if is_offline else "allow",
-        )
-        remote.config.update(run.parameters | run.details, allow_val_change=True)
+        self._remote = remote = self._find_or_create(resume=None if is_offline else "allow")
+        remote.config.update(run.parameters | run.details | {RUN_ID: run.id}, allow_val_change=True)
         for key in [key for key in remote.summary.keys() if key.startswith("result.")]:  # noqa: SIM118
             del remote.summary[key]  # of an earlier start
         remote.define_metric("step", hidden=True)
@@ -34,19 +31,43 @@ class WandbWriter:
             return remote.url or run.id
         # Offline, nothing says which steps an earlier start got to write. So each start writes the whole run.
         folder = Path(remote.dir).parent
-        for earlier in folder.parent.glob(f"offline-run-*-{run.id}*"):
-            if earlier != folder:
+        (folder / (mark := f"hvdtrain-{run.id}")).touch()  # others may have written under an id that was given
+        for earlier in folder.parent.glob("offline-run-*"):
+            if earlier != folder and (run.id in earlier.name or (earlier / mark).exists()):
                 shutil.rmtree(earlier, ignore_errors=True)
         return f"offline, in {folder}"
 
     def add(self, points: Sequence[Point]) -> None:
         for point in points:
-            # Rows only rise, and a stop may fall between the evaluation after N steps and the training step N.
-            row = 2 * point.step + (point.kind == "train")
-            if row >= self._next_row:
+            if (row := row_of(point.kind, point.step)) >= self._next_row:  # the service takes only rising rows
                 self._remote.log({"step": point.step, **point.values}, step=row, commit=True)
                 self._next_row = row + 1
 
     def finish(self, result: dict[str, Any]) -> None:
         self._remote.summary.update({f"result.{key}": value for key, value in result.items() if value is not None})
         self._remote.finish(EXIT_FAILED if result["status"] == "failed" else EXIT_DONE)
+
+    def _find_or_create(self, resume: Literal["allow"] | None) -> wandb.Run:
+        """The first of WANDB_RUN_ID, ID, ID-2, ID-3 and so on that holds only steps of this run as it now is."""
+        run = self._run
+        given = os.environ.get("WANDB_RUN_ID")
+        ids = itertools.chain(filter(None, [given, run.id]), (f"{run.id}-{number}" for number in itertools.count(2)))
+        while True:
+            wanted = next(ids)
+            remote = wandb.init(
+                id=wanted,
+                name=os.environ.get("WANDB_NAME") or run.name,
+                project=os.environ.get("WANDB_PROJECT") or DEFAULT_PROJECT,
+                resume=resume,
+            )
+            tracked = dict(remote.config) | dict(remote.summary)
+            if remote.id != wanted or not remote.step:  # a sweep's agent sets the id itself
+                return remote
+            is_anothers = wanted == given and tracked.get(RUN_ID) != run.id
+            if not (is_anothers or REPLACED in tracked):
+                if not run.is_rewind_of(tracked, remote.step):
+                    return remote
+                remote.summary[REPLACED] = f"from step {run.step}"
+            if wanted == given:
+                warn(f"WANDB_RUN_ID={given} holds the steps of another training, so this one goes to a run of its own.")
+            remote.finish(EXIT_FAILED if tracked.get("result.status") == "failed" else EXIT_DONE)
