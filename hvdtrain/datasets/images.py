@@ -4,6 +4,7 @@ The format is told by content. EXIF orientation is applied, transparency is laid
 scaled to 8 bits, CMYK becomes RGB, and colour profiles are ignored.
 """
 
+import functools
 import io
 import re
 import warnings
@@ -13,14 +14,16 @@ from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, PngImagePlugin, UnidentifiedImageError
 
-from hvdtrain.datasets.deep_pixels import UnknownRange, to_8_bits
+from hvdtrain.datasets.deep_pixels import UNIT_WHITE, WHOLE_WHITES, UnknownRange, lowest_white, to_8_bits
 from hvdtrain.errors import InputError
+from hvdtrain.terminal import warn
 
 MAX_PIXELS = 80_000_000
 MAX_SIDE = 65_500  # what libjpeg can write
 SIGNATURE_BYTES = 16
+WHITE = "hvdtrain white"  # in the `info` of a decoded deep image whose file states none: the white that was taken
 
 # Pillow knows many more, some of which start other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")
@@ -35,6 +38,8 @@ _TOO_LARGE = f"is larger than the limit of {MAX_PIXELS:,} pixels or {MAX_SIDE:,}
 
 # Odd metadata is common and harmless, and the pixel limit here is stricter than Pillow's.
 warnings.filterwarnings("ignore", module=r"PIL\.")
+# Pillow refuses a PNG whose colour profile or XMP unpacks to over 1 MiB. Its limit for all text together stays.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
 
 class UnreadableImage(InputError):
@@ -46,6 +51,7 @@ class Header(NamedTuple):
     width: int
     plain: bool  # a whole, upright, grey or colour JPEG, which TensorFlow decodes as `decode` does
     grey: bool
+    deep: bool = False  # more than 8 bits a sample
 
 
 def has_image_signature(start: bytes) -> bool:
@@ -74,24 +80,32 @@ def read_header(encoded: bytes) -> Header:
         orientation = _orientation(image)
         width, height = image.size[::-1] if orientation >= 5 else image.size
         plain = whole and image.format in ("JPEG", "MPO") and image.mode in ("L", "RGB") and orientation == 1
-        return Header(height, width, plain, image.mode == "L")
+        return Header(height, width, plain, image.mode == "L", _is_deep_grey(image) or _is_deep_colour(image))
 
 
-def decode(encoded: bytes, short_side: int | None = None) -> Image.Image:
-    """An upright image of mode L or RGB. A large JPEG may come out smaller, but never under `short_side`."""
+def decode(encoded: bytes, short_side: int | None = None, white: int | None = None) -> Image.Image:
+    """An upright image of mode L or RGB. A large JPEG may come out smaller, but never under `short_side`.
+
+    `white` is the data set's, for samples of more than 8 bits. Without it, the lowest that fits this image is taken.
+    """
     with _opened(_with_end_marker(encoded)) as image:
         orientation, is_deep_colour = _orientation(image), _is_deep_colour(image)
         if short_side:
             image.draft(None, (short_side, short_side))
         image.load()
         if is_deep_colour:
-            return _deep_colour(encoded, _upright(image, orientation))
-        return _grey_or_rgb(_upright(image, orientation), has_stated_white=image.format == "PPM")
+            return _deep_colour(encoded, _upright(image, orientation), white)
+        if _is_deep_grey(image):
+            return _deep_grey(_upright(image, orientation), white)
+        return _grey_or_rgb(_upright(image, orientation))
 
 
-def decode_rgb(encoded: bytes) -> np.ndarray:
+def decode_rgb(encoded: bytes, white: int | None = None) -> np.ndarray:
     """uint8, height x width x 3, at full size."""
-    return np.array(decode(encoded).convert("RGB"))
+    image = decode(encoded, white=white)
+    if not white and image.info.get(WHITE) in WHOLE_WHITES[:-1]:
+        _warn_of_guess(image.info[WHITE])
+    return np.array(image.convert("RGB"))
 
 
 def decode_shrunk(jpeg: bytes, colours: str, at_most: int, **options: bool) -> tuple[np.ndarray, int]:
@@ -168,28 +182,54 @@ def _is_deep_colour(image: ImageFile.ImageFile) -> bool:
     return image.mode in ("RGB", "RGBA") and any(re.search(";16[BLN]", str(tile.args)) for tile in image.tile[:1])
 
 
-def _deep_colour(encoded: bytes, high_bytes: Image.Image) -> Image.Image:
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _deep_colour(encoded: bytes, high_bytes: Image.Image, white: int | None) -> Image.Image:
     """Pillow keeps only the high byte of 16-bit colour, which leaves next to nothing of 12 bits."""
-    if np.asarray(high_bytes)[..., :3].max() >= 16:
-        return _grey_or_rgb(high_bytes)
-    import cv2  # slow to import, and rarely needed
+    if not white and np.asarray(high_bytes)[..., :3].max() >= 16:
+        white = WHOLE_WHITES[-1]
+    image = high_bytes
+    if white != WHOLE_WHITES[-1]:
+        import cv2  # slow to import, and rarely needed
 
-    bgr = cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)  # also upright
-    if bgr is None:
-        raise ValueError("its 16-bit samples cannot be decoded")
-    image = Image.fromarray(to_8_bits(bgr[..., ::-1]))
-    if high_bytes.mode == "RGBA":
-        image.putalpha(high_bytes.getchannel("A"))
-    return _grey_or_rgb(image)
+        bgr = cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)  # also upright
+        if bgr is None:
+            raise ValueError("its 16-bit samples cannot be decoded")
+        white = white or lowest_white(bgr)
+        image = Image.fromarray(to_8_bits(bgr[..., ::-1], white))
+        if high_bytes.mode == "RGBA":
+            image.putalpha(high_bytes.getchannel("A"))
+    image = _grey_or_rgb(image)
+    image.info[WHITE] = white
+    return image
 
 
-def _grey_or_rgb(image: Image.Image, has_stated_white: bool = False) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips at 255
-        samples = np.asarray(image)
-        grey = (samples >> 8).astype(np.uint8) if has_stated_white and image.mode != "F" else to_8_bits(samples)
-        if "transparency" in image.info:
-            grey[samples == image.info["transparency"]] = 255
-        return Image.fromarray(grey)
+def _deep_grey(image: Image.Image, white: int | None) -> Image.Image:
+    """Pillow's own conversion clips at 255."""
+    samples = np.asarray(image)
+    if image.format == "PPM" and image.mode != "F":  # states its white, which Pillow has made 65535
+        return Image.fromarray(to_8_bits(samples, WHOLE_WHITES[-1]))
+    if (lowest := lowest_white(samples)) == UNIT_WHITE:
+        return Image.fromarray(to_8_bits(samples, UNIT_WHITE))
+    pixels = to_8_bits(samples, white or lowest)
+    if "transparency" in image.info:
+        pixels[samples == image.info["transparency"]] = 255
+    grey = Image.fromarray(pixels)
+    grey.info[WHITE] = white or lowest
+    return grey
+
+
+@functools.cache
+def _warn_of_guess(white: int) -> None:
+    warn(
+        f"an image of more than 8 bits has no sample above {white}, and no data set says what white is, so {white} is "
+        "taken for white. If that is wrong, convert the image to 8 bits."
+    )
+
+
+def _grey_or_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     return image if image.mode in ("L", "RGB") else image.convert("RGB")

@@ -56,6 +56,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workers", type=CONVERTERS["workers"], help="processes (default: all cores; under mpirun, 1 a rank)"
     )
+    parser.add_argument(
+        "--white",
+        type=CONVERTERS["white"],
+        metavar="LEVEL",
+        help="in images of more than 8 bits (default: 255, 4095 or 65535, by the set's brightest sample)",
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace a set that was prepared in DEST before")
     add_source_arguments(parser)
 
@@ -118,6 +124,7 @@ def _prepare(args: argparse.Namespace, run_tasks: RunTasks | None) -> None:
             path_column=args.path_column,
             label_column=args.label_column,
             class_columns=args.class_columns or (),
+            white=args.white,
             overwrite=args.overwrite,
             workers=args.workers,
             run_tasks=run_tasks,

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from hvdtrain.atomic import PARTIAL_SUFFIX, sync_folder
+from hvdtrain.datasets.modes import Readers
 from hvdtrain.datasets.paths import require_free_space
 from hvdtrain.datasets.shards.folder import UNFINISHED_NAME, ShardFolder
 from hvdtrain.datasets.shards.index import index_files
@@ -69,16 +70,17 @@ def refuse_to_replace(
         raise InputError(f"{min(in_the_way)}: was not written by `hvdtrain prepare`. Choose another DEST.")
 
 
-def begin(dest: Path, planned: Manifest, overwrite: bool) -> Path:
+def begin(dest: Path, planned: Manifest, overwrite: bool, readers: Readers) -> Path:
     """Returns the spool, which keeps its work if the same command was interrupted."""
     spool = dest / UNFINISHED_NAME
     interrupted = load_manifest(spool)
-    # A first --overwrite also stands for edits to the source that the signature cannot see.
+    # A first --overwrite also stands for edits to the source that leave no trace in its files' times.
     if interrupted != planned or (overwrite and not (spool / _OVERWRITING_MARK).exists()):
         if interrupted and not load_manifest(dest):
             _remove_sizes(dest, interrupted.sizes)
         _remove_spool(spool)
     spool.mkdir(exist_ok=True)
+    readers.restrict(spool)
     if overwrite:
         (spool / _OVERWRITING_MARK).touch()
     save_manifest(spool, planned)
@@ -106,9 +108,11 @@ def discard_shards(dest: Path) -> None:
     shutil.rmtree(new_set_folder(dest))
 
 
-def move_into_place(dest: Path, manifest: Manifest) -> None:
+def move_into_place(dest: Path, manifest: Manifest, readers: Readers) -> None:
     """Can be repeated after a kill at any point: the earlier manifest goes last, and the new one comes last."""
     built = new_set_folder(dest)
+    for path in (built / MANIFEST_NAME, *built.glob("*/*")):
+        readers.restrict(path)
     if earlier := load_manifest(dest):
         _remove_sizes(dest, earlier.sizes)
         (dest / MANIFEST_NAME).unlink()

@@ -1,19 +1,39 @@
 """The random choices of `prepare`: the order of the records, and which images are cut for validation."""
 
 import hashlib
-from collections import Counter, defaultdict
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from hvdtrain.datasets.shards.names import TRAIN, VALIDATION
-from hvdtrain.datasets.sources.copies import read_digests
+import numpy as np
+
+from hvdtrain.datasets.shards.names import TRAIN
 from hvdtrain.datasets.sources.source import Sample, Source
 from hvdtrain.errors import InputError
 
+UNDECIDED = -1  # as a side, where 0 is train and 1 is validation
+_KEY_RANGE = 2**64
+_NO_CLASS = -1
+# A class whose share is fewer pictures gets exactly that share, since chance might leave it none or twice as many.
+_ENOUGH_FOR_CHANCE = 10
 
-def lot(sample: Sample, seed: int, purpose: str) -> int:
-    """A random number that depends on the sample's name alone, not on the order of a listing or on a library."""
-    key = f"{purpose} {seed} {sample.label} {sample.name}".encode(errors="backslashreplace")
-    return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little")
+
+class _Picture(NamedTuple):
+    rows: Sequence[int]
+    classes: tuple[int, ...]
+    key: int
+    side: int  # where it is settled beforehand
+
+
+def random_key(*words: object) -> int:
+    """A random number that depends on these words alone, not on the order of a listing or on a library."""
+    text = " ".join(map(str, words)).encode(errors="backslashreplace")
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
+
+
+def shuffle(samples: Sequence[Sample], rows: np.ndarray, seed: int) -> np.ndarray:
+    keys = [random_key("order", seed, samples[row].label, samples[row].name) for row in rows.tolist()]
+    return rows[np.argsort(np.array(keys, np.uint64), kind="stable")]
 
 
 def usual_validation_share(source: Source) -> float:
@@ -21,61 +41,51 @@ def usual_validation_share(source: Source) -> float:
     return min(0.2, max(2000, 10 * len(source.class_names)) / len(source.splits[TRAIN]))
 
 
-def cut_validation(source: Source, fraction: float, seed: int) -> Source:
-    """All copies of a picture stay on one side."""
-    if VALIDATION in source.splits:
-        raise InputError("the source has a validation split of its own. Leave out --val_fraction.")
-    digests = read_digests(source.splits[TRAIN])
-    in_turn = sorted(source.splits[TRAIN], key=lambda sample: lot(sample, seed, "cut"))
-    pictures: list[tuple[object, Sample]] = [(digests.get(sample.file, sample.file), sample) for sample in in_turn]
-    if source.label_sets is None:
-        train, validation = _cut_each_class(pictures, fraction)
-    else:
-        train, validation = _cut_rare_classes_first(source, pictures, fraction)
-    if not validation:
-        raise InputError("no class has a second, different image to spare for validation. Leave out --val_fraction.")
-    return replace(source, splits={TRAIN: train, VALIDATION: validation})
+def cut_validation(
+    source: Source, groups: Sequence[Sequence[int]], keys: Sequence[int], fraction: float, earlier: np.ndarray
+) -> np.ndarray:
+    """The side of each image in `groups`, which holds the rows of each picture. `keys` has a random key for each.
 
+    An image stays on its `earlier` side. In a large class, a new picture's own key decides, so that no other picture
+    can move it.
 
-def _cut_each_class(in_turn: list[tuple[object, Sample]], fraction: float) -> tuple[list[Sample], list[Sample]]:
-    by_class: dict[int, dict[object, list[Sample]]] = defaultdict(lambda: defaultdict(list))
-    labels_of = defaultdict(set)
-    for picture, sample in in_turn:
-        by_class[sample.label][picture].append(sample)
-        labels_of[picture].add(sample.label)
-    train, validation = [], []
-    for pictures in by_class.values():
-        remaining = sum(map(len, pictures.values()))
-        wanted = max(1, round(fraction * remaining))
-        for picture, copies in pictures.items():
-            if wanted > 0 and len(copies) < remaining and len(labels_of[picture]) == 1:
-                validation += copies
-                wanted, remaining = wanted - len(copies), remaining - len(copies)
-            else:
-                train += copies
-    return train, validation
-
-
-def _cut_rare_classes_first(
-    source: Source, in_turn: list[tuple[object, Sample]], fraction: float
-) -> tuple[list[Sample], list[Sample]]:
-    """Most combinations of labels are too rare to be cut each by itself. So a picture goes with its rarest class, which
-    takes what the rarer classes have left it short of. Having no label counts as a class."""
-    copies: dict[object, list[Sample]] = defaultdict(list)
-    for picture, sample in in_turn:
-        copies[picture].append(sample)
-    classes = {key: {it for sample in own for it in source.classes_of(sample)} or {-1} for key, own in copies.items()}
-    counts = Counter(label for own in classes.values() for label in own)
-    rarest = {key: min((counts[label], label) for label in own) for key, own in classes.items()}
+    A picture with several labels goes with its rarest class, which takes what the rarer classes have left it short of.
+    Having no label counts as a class.
+    """
+    earlier_sides = earlier.tolist()
+    pictures = [_describe(source, rows, key, earlier_sides) for rows, key in zip(groups, keys, strict=True)]
+    counts = Counter(label for picture in pictures for label in picture.classes)
+    rarest = {own: min((counts[label], label) for label in own) for own in {picture.classes for picture in pictures}}
+    pictures.sort(key=lambda picture: (picture.side == UNDECIDED, rarest[picture.classes], picture.key))
     taken: Counter[int] = Counter()
-    train: list[Sample] = []
-    validation: list[Sample] = []
-    for picture in sorted(copies, key=rarest.__getitem__):
-        count, label = rarest[picture]
-        is_spare = all(taken[it] + 1 < counts[it] for it in classes[picture])
-        if is_spare and taken[label] < max(1, round(fraction * count)):
-            taken.update(classes[picture])
-            validation += copies[picture]
+    sides = [UNDECIDED] * len(earlier)
+    for picture in pictures:
+        count, label = rarest[picture.classes]
+        if picture.side != UNDECIDED:
+            is_wanted = picture.side == 1
+        elif fraction * count < _ENOUGH_FOR_CHANCE:
+            is_wanted = taken[label] < max(1, round(fraction * count))
         else:
-            train += copies[picture]
-    return train, validation
+            is_wanted = picture.key < fraction * _KEY_RANGE or not taken[label]
+        is_taken = is_wanted and all(taken[own] + 1 < counts[own] for own in picture.classes)
+        if is_taken:
+            taken.update(picture.classes)
+        for row in picture.rows:
+            sides[row] = is_taken
+    if not taken:
+        if 0 in earlier_sides:
+            raise InputError(
+                "an earlier cut of this source put all these images in train. Add images, or draw a new cut with "
+                "another --seed."
+            )
+        raise InputError("no class has a second, different image to spare for validation. Leave out --val_fraction.")
+    return np.array(sides, np.int8)
+
+
+def _describe(source: Source, rows: Sequence[int], key: int, earlier: Sequence[int]) -> _Picture:
+    """A picture that was trained on in any copy, or that has two rival labels, is of no use for validation."""
+    samples = source.splits[TRAIN]
+    classes = tuple({label for row in rows for label in source.classes_of(samples[row])}) or (_NO_CLASS,)
+    sides = {earlier[row] for row in rows}
+    has_rival_labels = source.label_sets is None and len(classes) > 1
+    return _Picture(rows, classes, key, 0 if has_rival_labels or 0 in sides else max(sides))

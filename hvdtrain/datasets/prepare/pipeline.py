@@ -1,6 +1,8 @@
-"""Turns a source into shuffled shards at several sizes. The bytes depend only on the source and the settings."""
+"""Turns a source into shuffled shards at several sizes.
 
-import hashlib
+The shards depend only on the source, the settings, and the sides that an earlier cut gave its images.
+"""
+
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,29 +12,34 @@ from pathlib import Path
 
 import numpy as np
 
-from hvdtrain.atomic import write_atomically
+from hvdtrain.atomic import atomic_file, write_atomically
 from hvdtrain.datasets.census import Census
 from hvdtrain.datasets.images import MAX_SIDE
-from hvdtrain.datasets.label_sets import Combinations
+from hvdtrain.datasets.left_out import LeftOut
 from hvdtrain.datasets.locks import locked_folder
+from hvdtrain.datasets.modes import Readers
 from hvdtrain.datasets.paths import require_local
-from hvdtrain.datasets.prepare import destination, uploading
-from hvdtrain.datasets.prepare.drawing import cut_validation, lot, usual_validation_share
+from hvdtrain.datasets.prepare import destination, freshness, uploading
+from hvdtrain.datasets.prepare.copies import Pictures, group_copies, without_copies
+from hvdtrain.datasets.prepare.drawing import cut_validation, random_key, shuffle, usual_validation_share
+from hvdtrain.datasets.prepare.earlier_cuts import EarlierCuts
 from hvdtrain.datasets.prepare.spool import (
     WRITE_FIX,
     Chunk,
+    Converted,
     ShardTask,
     convert_chunk,
     forget_chunks,
+    make_jpegs,
     make_records,
+    read_jpeg,
     write_shard,
 )
 from hvdtrain.datasets.prepare.workers import RunTasks, local_workers, usable_cores
 from hvdtrain.datasets.shards.index import Index, ShardScan, join_scans, save_index
-from hvdtrain.datasets.shards.manifest import Manifest
-from hvdtrain.datasets.shards.names import VALIDATION
+from hvdtrain.datasets.shards.manifest import Manifest, load_manifest
+from hvdtrain.datasets.shards.names import TRAIN, VALIDATION
 from hvdtrain.datasets.sources.column_names import ColumnNames
-from hvdtrain.datasets.sources.copies import copies_across_splits
 from hvdtrain.datasets.sources.opening import Given, open_source
 from hvdtrain.datasets.sources.source import Sample, Source
 from hvdtrain.errors import InputError
@@ -62,38 +69,61 @@ def prepare(
     path_column: str | None = None,
     label_column: str | None = None,
     class_columns: Sequence[str] = (),
+    white: int | None = None,
+    earlier_set: Path | None = None,
     overwrite: bool = False,
     workers: int | None = None,
     run_tasks: RunTasks | None = None,
 ) -> Manifest:
-    """Continues an interrupted run, and does nothing where DEST is finished. `run_tasks` replaces the local workers."""
+    """Continues an interrupted run, and does nothing where DEST is finished.
+
+    The cut leaves each image on the side that it had before: in `earlier_set`, which by default is the set that is
+    replaced, or in the last cut of this source.
+    `run_tasks` replaces the local workers.
+    """
     sizes = sorted(set(sizes))
     paths = [source] if isinstance(source, Path) else list(source.values())
     _check_arguments(paths, dest, sizes)
     say(f"Listing {' and '.join(map(str, paths))}")
     found = open_source(source, layout, label_base, ColumnNames(path_column, label_column, class_columns))
+    if VALIDATION in found.splits and val_fraction:
+        raise InputError("the source has a validation split of its own. Leave out --val_fraction.")
+    asked_fraction = val_fraction
     if needs_validation and not val_fraction and VALIDATION not in found.splits:
         val_fraction = usual_validation_share(found)
-    found = cut_validation(found, val_fraction, seed) if val_fraction else found
     census = Census.of_source(found)
     say("\n".join(census.lines()))
     for note in census.notes:
         warn(note)
-    if VALIDATION not in found.splits:
+    if VALIDATION not in found.splits and not val_fraction:
         warn("there is no validation split. --val_fraction 0.05 would cut one from train.")
     splits = {
         split: sorted(samples, key=lambda sample: sample.file.position) for split, samples in found.splits.items()
     }
+    in_reading_order = replace(found, splits=splits)
+    files = freshness.files_on_disk(in_reading_order)
     probes = _probe(splits, sizes)
-    signature = _signature(found, sizes, seed, probes)
-    finished_set = uploading.uploaded_set if isinstance(dest, StorePath) else destination.finished_set
-    if not overwrite and (manifest := finished_set(dest, signature)):
+    planned = Manifest(
+        freshness.signature_of(found, sizes, seed, val_fraction, white, [content for content, _ in probes]),
+        found.layout,
+        sizes,
+        seed,
+        census.counts,
+        list(found.class_names),
+        skipped=[],
+        left_out=found.left_out,
+        val_fraction=float(val_fraction),
+        white=white,
+        stamp=freshness.stamp_of(files),
+    )
+    if not overwrite and (manifest := freshness.finished_set(dest, in_reading_order, planned)):
         say(f"{dest} is already prepared.")
         return manifest
 
-    planned = Manifest(
-        signature, found.layout, sizes, seed, census.counts, list(found.class_names), [], left_out=found.left_out
-    )
+    replaced = load_manifest(dest)
+    if replaced and replaced.seed == seed and (not asked_fraction or replaced.val_fraction in (None, val_fraction)):
+        earlier_set = earlier_set or dest
+    earlier = EarlierCuts.of(paths, seed, asked_fraction, earlier_set)
     count = sum(census.counts.values())
     expected_bytes = count * sum(size for _, size in probes) // max(1, len(probes))
     workers = workers or min(usable_cores(), math.ceil(count / _IMAGES_WORTH_A_WORKER))
@@ -103,11 +133,12 @@ def prepare(
         with ExitStack() as stack:
             stack.enter_context(locked_folder(folder, WRITE_FIX, if_busy))
             destination.check(folder, planned, overwrite, expected_bytes)
-            spool = destination.begin(folder, planned, overwrite)
+            readers = Readers.of(files, folder)
+            spool = destination.begin(folder, planned, overwrite, readers)
             if not (manifest := destination.built_set(folder)):
                 run = run_tasks or stack.enter_context(local_workers(workers))
-                manifest = _build(run, spool, folder, replace(found, splits=splits), planned, max_skipped)
-            destination.move_into_place(folder, manifest)
+                manifest = _build(run, spool, folder, in_reading_order, planned, max_skipped, earlier)
+            destination.move_into_place(folder, manifest, readers)
             return manifest
 
     if isinstance(dest, StorePath):
@@ -115,45 +146,109 @@ def prepare(
     return build_in(dest)
 
 
-def _build(run: RunTasks, spool: Path, dest: Path, source: Source, planned: Manifest, max_skipped: float) -> Manifest:
-    extents, skipped = _convert(run, spool, source, planned)
+def _build(
+    run: RunTasks,
+    spool: Path,
+    dest: Path,
+    source: Source,
+    planned: Manifest,
+    max_skipped: float,
+    earlier: EarlierCuts,
+) -> Manifest:
+    samples = [sample for group in source.splits.values() for sample in group]
+    converted = _convert(run, spool, samples, source, planned)
+    ends = np.cumsum([len(group) for group in source.splits.values()])
+    rows = dict(zip(source.splits, np.split(np.arange(len(samples)), ends[:-1]), strict=True))
+    is_skipped = converted.extents[:, 0, 2] == 0
     try:
-        _check_skipped(spool, skipped, extents, max_skipped)
+        _check_skipped(spool, converted.skipped, {split: is_skipped[own] for split, own in rows.items()}, max_skipped)
     except InputError:
-        # The next run keeps the rest of the work, but must try these again: a chmod leaves the signature as it is.
+        # The next run keeps the rest of the work, but must try these again: the fault may have been a passing one.
         destination.discard_shards(dest)
-        forget_chunks(spool, {int(chunk) for rows in extents.values() for chunk in rows[rows[:, 0, 2] == 0, 0, 0]})
+        forget_chunks(spool, set(converted.extents[is_skipped, 0, 0].tolist()))
         raise
-    shuffled = {split: _shuffle(samples, extents[split], planned.seed) for split, samples in source.splits.items()}
-    _write_shards(run, spool, destination.new_set_folder(dest), shuffled, planned, source.label_sets)
-    counts = {split: len(rows) for split, rows in shuffled.items()}
-    return destination.seal(dest, replace(planned, splits=counts, skipped=skipped))
+    rows = {split: own[~is_skipped[own]] for split, own in rows.items()}
+    pictures = Pictures(
+        converted.digests, converted.thumbnails, lambda row: read_jpeg(spool, converted.extents[row, -1])
+    )
+    copies: list[LeftOut] = []
+    if planned.val_fraction:
+        rows = _cut(dest, source, rows[TRAIN], pictures, converted, planned, earlier)
+    elif len(rows) > 1:
+        rows[TRAIN], copies = without_copies(samples, pictures, rows[TRAIN], rows[VALIDATION])
+    _warn_of_emptied_classes(source, samples, rows)
+    white = max(converted.whites, default=None)
+    shuffled = {split: converted.extents[shuffle(samples, own, planned.seed)] for split, own in rows.items()}
+    index = Index({}, planned.class_names, source.label_sets, white)
+    _write_shards(run, spool, destination.new_set_folder(dest), shuffled, planned.sizes, index)
+    manifest = replace(
+        planned,
+        splits={split: len(own) for split, own in rows.items()},
+        skipped=converted.skipped,
+        left_out=[*planned.left_out, *copies],
+        white=white,
+        contents=freshness.contents_of(samples, converted.digests.tolist()),
+    )
+    return destination.seal(dest, manifest)
 
 
-def _convert(run: RunTasks, spool: Path, source: Source, planned: Manifest) -> tuple[dict[str, np.ndarray], list[str]]:
-    splits, by_label = source.splits, source.label_sets or source.class_names
-    samples = [sample for group in splits.values() for sample in group]
+def _convert(run: RunTasks, spool: Path, samples: list[Sample], source: Source, planned: Manifest) -> Converted:
+    by_label = source.label_sets or source.class_names
     step = min(max(len(samples) // 64, 64), 512)
     groups = [samples[start : start + step] for start in range(0, len(samples), step)]
     chunks = [
-        Chunk(spool, number, group, [by_label[sample.label] for sample in group], planned.sizes)
+        Chunk(spool, number, group, [by_label[sample.label] for sample in group], planned.sizes, planned.white)
         for number, group in enumerate(groups)
     ]
-    amounts = iter(map(len, groups))
-    with Progress("Resizing", len(samples)) as progress:
-        results = run(convert_chunk, chunks, lambda: progress.advance(next(amounts, 0)))
-    digests = zip(samples, (digest for result in results for digest in result.digests), strict=True)
-    for note in copies_across_splits(splits, {sample.file: digest for sample, digest in digests if digest is not None}):
-        warn(note)
-    ends = np.cumsum([len(group) for group in splits.values()])
-    extents = np.split(np.concatenate([result.extents for result in results]), ends[:-1])
-    return dict(zip(splits, extents, strict=True)), [message for result in results for message in result.skipped]
+    results = _run_chunks(run, "Resizing", chunks)
+    if white := max((white for result in results for white in result.whites), default=None):
+        say(f"Images of more than 8 bits are scaled with {white} as white.")
+        due = [replace(chunk, white=white) for chunk in chunks if set(results[chunk.number].whites) - {white}]
+        for chunk, result in zip(due, _run_chunks(run, "Rescaling", due) if due else [], strict=True):
+            results[chunk.number] = result
+    return Converted.joined(results)
 
 
-def _shuffle(samples: Sequence[Sample], extents: np.ndarray, seed: int) -> np.ndarray:
-    """Also drops the skipped images."""
-    order = np.argsort(np.array([lot(sample, seed, "order") for sample in samples], np.uint64), kind="stable")
-    return extents[order[extents[order, 0, 2] > 0]]
+def _run_chunks(run: RunTasks, title: str, chunks: list[Chunk]) -> list[Converted]:
+    amounts = (len(chunk.samples) for chunk in chunks)
+    with Progress(title, sum(len(chunk.samples) for chunk in chunks)) as progress:
+        return run(convert_chunk, chunks, lambda: progress.advance(next(amounts, 0)))
+
+
+def _cut(
+    dest: Path,
+    source: Source,
+    rows: np.ndarray,
+    pictures: Pictures,
+    converted: Converted,
+    planned: Manifest,
+    earlier: EarlierCuts,
+) -> dict[str, np.ndarray]:
+    """The rows of each split. The cut is kept beside the shards, so that a continued run writes the rest alike."""
+    assert planned.val_fraction
+    samples = source.splits[TRAIN]
+    saved = destination.new_set_folder(dest) / "sides.npy"
+    if not saved.exists():
+        # A picture is drawn by its largest file, so that a smaller copy that comes later does not move it.
+        largest_first = rows[np.lexsort((converted.digests[rows], -converted.file_sizes[rows]))]
+        groups = group_copies(pictures, largest_first)
+        keys = [random_key("cut", planned.seed, converted.digests.item(group[0])) for group in groups]
+        sides = cut_validation(source, groups, keys, planned.val_fraction, earlier.sides(samples, converted.digests))
+        with atomic_file(saved) as file:
+            np.save(file, sides)
+    sides = np.load(saved)
+    earlier.save(samples, converted.digests, sides, planned.signature)
+    cut = {TRAIN: np.flatnonzero(sides == 0), VALIDATION: np.flatnonzero(sides == 1)}
+    say(f"Cut {len(cut[VALIDATION]):,} of {len(rows):,} images for validation.")
+    return cut
+
+
+def _warn_of_emptied_classes(source: Source, samples: list[Sample], rows: dict[str, np.ndarray]) -> None:
+    kept = replace(source, splits={split: [samples[row] for row in own.tolist()] for split, own in rows.items()})
+    said = Census.of_source(source).notes
+    for note in Census.of_source(kept).notes:
+        if note not in said:
+            warn(note)
 
 
 def _write_shards(
@@ -161,14 +256,15 @@ def _write_shards(
     spool: Path,
     dest: Path,
     splits: dict[str, np.ndarray],
-    planned: Manifest,
-    label_sets: Combinations | None,
+    sizes: Sequence[int],
+    index: Index,
 ) -> None:
+    """`index` has all but the splits."""
     tasks, owners = [], []
     for split, extents in splits.items():
         total = min(math.ceil(len(extents) / _RECORDS_A_SHARD), _MAX_SHARDS)
         for number, part in enumerate(np.array_split(extents, total)):
-            for column, size in enumerate(planned.sizes):
+            for column, size in enumerate(sizes):
                 tasks.append(ShardTask(spool, dest / str(size) / f"{split}-{number:05}-of-{total:05}", part[:, column]))
                 owners.append((size, split))
     with Progress("Writing shards", len(tasks)) as progress:
@@ -176,9 +272,8 @@ def _write_shards(
     scans: dict[tuple[int, str], list[ShardScan]] = defaultdict(list)
     for owner, scan in zip(owners, results, strict=True):
         scans[owner].append(scan)
-    for size in planned.sizes:
-        index = Index({split: join_scans(scans[size, split]) for split in splits}, planned.class_names, label_sets)
-        save_index(dest / str(size), index)
+    for size in sizes:
+        save_index(dest / str(size), replace(index, splits={split: join_scans(scans[size, split]) for split in splits}))
 
 
 def _probe(splits: dict[str, list[Sample]], sizes: Sequence[int]) -> list[tuple[bytes, int]]:
@@ -187,23 +282,8 @@ def _probe(splits: dict[str, list[Sample]], sizes: Sequence[int]) -> list[tuple[
     for sample in next(iter(splits.values()))[:_PROBED_IMAGES]:
         with suppress(InputError):
             content = sample.file.read()
-            probes.append((content, sum(map(len, make_records(sample, content, "", sizes)))))
+            probes.append((content, sum(map(len, make_records(sample, make_jpegs(sample, content, sizes), "")))))
     return probes
-
-
-def _signature(source: Source, sizes: Sequence[int], seed: int, probes: list[tuple[bytes, int]]) -> str:
-    digest = hashlib.sha256(ascii((list(sizes), seed, list(source.class_names))).encode())
-    if source.label_sets is not None:
-        digest.update(ascii(source.label_sets).encode())
-    for split, samples in source.splits.items():
-        for sample in samples:
-            size = None
-            with suppress(InputError):
-                size = sample.file.size
-            digest.update(ascii((split, sample.name, sample.label, size)).encode())
-    for content, _ in probes:
-        digest.update(content)
-    return digest.hexdigest()
 
 
 def _check_arguments(sources: Sequence[Path], dest: Path, sizes: Sequence[int]) -> None:
@@ -215,11 +295,11 @@ def _check_arguments(sources: Sequence[Path], dest: Path, sizes: Sequence[int]) 
         raise InputError(f"{dest}: lies inside the source, which `prepare` never changes. Choose a DEST outside it.")
 
 
-def _check_skipped(spool: Path, skipped: list[str], extents: dict[str, np.ndarray], max_skipped: float) -> None:
+def _check_skipped(spool: Path, skipped: list[str], is_skipped: dict[str, np.ndarray], max_skipped: float) -> None:
     for message in skipped[:_SKIPPED_SHOWN]:
         warn(f"skipped {message}")
-    for split, rows in extents.items():
-        lost = int((rows[:, 0, 2] == 0).sum())
+    for split, rows in is_skipped.items():
+        lost = int(rows.sum())
         if lost == len(rows) or lost > max(1, max_skipped * len(rows)) or (lost and not max_skipped):
             write_atomically(spool / "skipped.txt", "\n".join(skipped) + "\n")
             raise InputError(

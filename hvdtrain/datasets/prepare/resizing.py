@@ -10,6 +10,7 @@ from cykooz_resizer import FilterType, ImageData, PixelType, ResizeAlg, ResizeOp
 
 from hvdtrain.datasets.images import (
     PROGRESSIVE_MARKER,
+    WHITE,
     Header,
     decode,
     decode_shrunk,
@@ -27,22 +28,29 @@ _BICUBIC = ResizeOptions(resize_alg=ResizeAlg.convolution(FilterType.catmull_rom
 
 class Jpeg(NamedTuple):
     content: bytes
-    height: int
-    width: int
-    grey: bool
+    pixels: np.ndarray  # before they were encoded: one channel, or RGBX
+    white: int | None  # that was taken for an image of more than 8 bits
+
+    @property
+    def height(self) -> int:
+        return self.pixels.shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.pixels.shape[1]
 
 
-def resize_to_all(encoded: bytes, sizes: Sequence[int]) -> list[Jpeg]:
+def resize_to_all(encoded: bytes, sizes: Sequence[int], white: int | None = None) -> list[Jpeg]:
     """Each size is a short side, and is made from the next larger. An image is never enlarged."""
     header = read_header(encoded)
-    pixels, flawless = _decode(encoded, header, _DRAFT_MARGIN * max(sizes))
+    pixels, flawless, white = _decode(encoded, header, _DRAFT_MARGIN * max(sizes), white)
     shapes = [scaled_shape(header.height, header.width, size) for size in sizes]
     jpegs = {}
     for shape in sorted(set(shapes), reverse=True):
         if shape != pixels.shape[:2]:
-            pixels = _resize(pixels, *shape)
+            pixels = resize(pixels, *shape)
         keep = flawless and shape == (header.height, header.width) and _is_quick_to_read(encoded, header)
-        jpegs[shape] = Jpeg(encoded if keep else encode_jpeg(pixels), *shape, grey=pixels.shape[2] == 1)
+        jpegs[shape] = Jpeg(encoded if keep else encode_jpeg(pixels), pixels, white)
     return [jpegs[shape] for shape in shapes]
 
 
@@ -51,14 +59,18 @@ def scaled_shape(height: int, width: int, short_side: int) -> tuple[int, int]:
     return round(height * scale), round(width * scale)
 
 
-def _decode(encoded: bytes, header: Header, short_side: int) -> tuple[np.ndarray, bool]:
-    """One channel or four, which SIMD resizes faster than three; and whether the file is a plain, flawless JPEG."""
+def _decode(encoded: bytes, header: Header, short_side: int, white: int | None) -> tuple[np.ndarray, bool, int | None]:
+    """The pixels, whether the file is a plain, flawless JPEG, and the white that was taken.
+
+    The pixels have one channel or four, which SIMD resizes faster than three.
+    """
     if header.plain:
         spare = min(header.height, header.width) // short_side
         with suppress(ValueError, KeyError):
-            return decode_shrunk(encoded, "GRAY" if header.grey else "RGBX", spare)[0], True
-    image = decode(encoded, short_side)
-    return np.asarray(image)[..., None] if image.mode == "L" else np.asarray(image.convert("RGBX")), False
+            return decode_shrunk(encoded, "GRAY" if header.grey else "RGBX", spare)[0], True, None
+    image = decode(encoded, short_side, white)
+    pixels = np.asarray(image)[..., None] if image.mode == "L" else np.asarray(image.convert("RGBX"))
+    return pixels, False, image.info.get(WHITE) if header.deep else None
 
 
 def _is_quick_to_read(jpeg: bytes, header: Header) -> bool:
@@ -67,10 +79,10 @@ def _is_quick_to_read(jpeg: bytes, header: Header) -> bool:
     return compact and not find_segment(jpeg, PROGRESSIVE_MARKER)
 
 
-def _resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+def resize(pixels: np.ndarray, height: int, width: int, options: ResizeOptions = _BICUBIC) -> np.ndarray:
     kind = PixelType.U8 if pixels.shape[2] == 1 else PixelType.U8x4
     resized = ImageData(width, height, kind)
-    _resizer().resize(ImageData(pixels.shape[1], pixels.shape[0], kind, pixels.tobytes()), resized, _BICUBIC)
+    _resizer().resize(ImageData(pixels.shape[1], pixels.shape[0], kind, pixels.tobytes()), resized, options)
     return np.frombuffer(resized.get_buffer(), np.uint8).reshape(height, width, -1)
 
 

@@ -10,6 +10,8 @@ from hvdtrain.errors import InputError
 from hvdtrain.flags import BadValue, Converter, OneOf, at_least, switch, whole_numbers
 from hvdtrain.strategy.table import Table
 
+WHITES = (255, 1023, 4095, 16383, 65535)
+
 
 def _share(value: object) -> float:
     if (share := at_least(0.0)(value)) > 1:
@@ -29,6 +31,7 @@ CONVERTERS: dict[str, Converter] = {
     "path_column": column_name,
     "label_column": column_name,
     "class_columns": column_list,
+    "white": OneOf(*WHITES),
 }
 
 

@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,9 +16,10 @@ from hvdtrain.atomic import atomic_file, write_atomically
 from hvdtrain.datasets.files import DiskFile
 from hvdtrain.datasets.images import UnreadableImage
 from hvdtrain.datasets.locks import writing
-from hvdtrain.datasets.prepare.resizing import resize_to_all
+from hvdtrain.datasets.prepare.likeness import THUMBNAIL_SIDE, luma, thumbnail_of
+from hvdtrain.datasets.prepare.resizing import Jpeg, resize_to_all
 from hvdtrain.datasets.shards import tfrecord
-from hvdtrain.datasets.shards.examples import LABEL_SET, LABELS, serialize_example
+from hvdtrain.datasets.shards.examples import LABEL_SET, LABELS, parse_example, serialize_example
 from hvdtrain.datasets.shards.index import ShardScan, scan_shard
 from hvdtrain.datasets.sources.copies import digest_of
 from hvdtrain.datasets.sources.source import Sample
@@ -35,12 +36,27 @@ class Chunk:
     samples: Sequence[Sample]
     classes: Sequence[ClassOfImage]  # of each sample
     sizes: Sequence[int]
+    white: int | None  # for deep images; None lets each take the lowest that fits it
 
 
 class Converted(NamedTuple):
     extents: np.ndarray  # [sample, size, (chunk, offset, length)]; the length is 0 for a skipped image
     skipped: list[str]  # a message for each
-    digests: list[int | None]  # of each image's file
+    digests: np.ndarray  # of each image's file; 0 where it cannot be read
+    file_sizes: np.ndarray
+    thumbnails: np.ndarray
+    whites: list[int]  # that were taken for deep images
+
+    @classmethod
+    def joined(cls, parts: Sequence["Converted"]) -> "Converted":
+        return cls(
+            np.concatenate([part.extents for part in parts]),
+            [message for part in parts for message in part.skipped],
+            np.concatenate([part.digests for part in parts]),
+            np.concatenate([part.file_sizes for part in parts]),
+            np.concatenate([part.thumbnails for part in parts]),
+            sorted({white for part in parts for white in part.whites}),
+        )
 
 
 @dataclass(frozen=True)
@@ -50,12 +66,15 @@ class ShardTask:
     extents: np.ndarray  # [record, (chunk, offset, length)]
 
 
-def make_records(sample: Sample, content: bytes, own: ClassOfImage, sizes: Sequence[int]) -> list[bytes]:
-    """A framed record for each size."""
+def make_jpegs(sample: Sample, content: bytes, sizes: Sequence[int], white: int | None = None) -> list[Jpeg]:
     try:
-        jpegs = resize_to_all(content, sizes)
+        return resize_to_all(content, sizes, white)
     except UnreadableImage as error:
         raise InputError(f"{sample.file}: {error}.") from error
+
+
+def make_records(sample: Sample, jpegs: Sequence[Jpeg], own: ClassOfImage) -> list[bytes]:
+    """A framed record for each size."""
     labels: dict[str, str | int | list[int]]
     if isinstance(own, str):
         labels = {"image/class/label": sample.label + 1, "image/class/synset": own}
@@ -67,7 +86,7 @@ def make_records(sample: Sample, content: bytes, own: ClassOfImage, sizes: Seque
             "image/format": "JPEG",
             "image/height": jpeg.height,
             "image/width": jpeg.width,
-            "image/channels": 1 if jpeg.grey else 3,
+            "image/channels": min(jpeg.pixels.shape[2], 3),
             **labels,
             "image/filename": sample.name,
         }
@@ -78,14 +97,29 @@ def make_records(sample: Sample, content: bytes, own: ClassOfImage, sizes: Seque
 
 def convert_chunk(chunk: Chunk) -> Converted:
     records = _chunk_path(chunk.spool, chunk.number)
-    summary = records.with_suffix(".json")
+    path = records.with_suffix(".json")
     with writing(chunk.spool, WRITE_FIX):
-        if not summary.exists():
-            write_atomically(summary, json.dumps(_write_records(chunk, records)))
-        lengths, skipped, digests = json.loads(summary.read_bytes())
-    lengths = np.array(lengths, np.int64)
+        summary = json.loads(path.read_bytes()) if path.exists() else None
+        if not summary or (chunk.white and set(summary["whites"]) - {chunk.white}):
+            summary = _write_records(chunk, records)
+            write_atomically(path, json.dumps(summary))
+    lengths = np.array(summary["lengths"], np.int64)
     offsets = lengths.cumsum().reshape(lengths.shape) - lengths
-    return Converted(np.stack([np.full_like(lengths, chunk.number), offsets, lengths], axis=-1), skipped, digests)
+    return Converted(
+        np.stack([np.full_like(lengths, chunk.number), offsets, lengths], axis=-1),
+        summary["skipped"],
+        np.array(summary["digests"], np.uint64),
+        np.array(summary["file_sizes"], np.int64),
+        np.frombuffer(bytes.fromhex(summary["thumbnails"]), np.uint8).reshape(len(lengths), -1),
+        summary["whites"],
+    )
+
+
+def read_jpeg(spool: Path, extent: np.ndarray) -> bytes:
+    number, offset, length = extent.tolist()
+    with (path := _chunk_path(spool, number)).open("rb", buffering=0) as records:
+        records.seek(offset)
+        return parse_example(tfrecord.unframe(records.read(length), path, offset)[0]).image
 
 
 def forget_chunks(spool: Path, numbers: Iterable[int]) -> None:
@@ -104,22 +138,29 @@ def write_shard(task: ShardTask) -> ShardScan:
     return scan_shard(task.path.name, DiskFile(str(task.path)))
 
 
-def _write_records(chunk: Chunk, path: Path) -> tuple[list[list[int]], list[str], list[int | None]]:
-    lengths, skipped = [], []
-    digests: list[int | None] = []
+def _write_records(chunk: Chunk, path: Path) -> dict[str, Any]:
+    """Returns the chunk's summary."""
+    summary: dict[str, Any] = {"lengths": [], "skipped": [], "digests": [], "file_sizes": []}
+    thumbnails = np.zeros((len(chunk.samples), THUMBNAIL_SIDE, THUMBNAIL_SIDE, 4), np.uint8)
+    whites = set()
     with atomic_file(path) as file:
-        for sample, own in zip(chunk.samples, chunk.classes, strict=True):
+        for number, (sample, own) in enumerate(zip(chunk.samples, chunk.classes, strict=True)):
+            content = None
             try:
                 content = sample.file.read()
-                records = make_records(sample, content, own, chunk.sizes)
-                digests.append(digest_of(content))
+                jpegs = make_jpegs(sample, content, chunk.sizes, chunk.white)
+                records = make_records(sample, jpegs, own)
+                thumbnails[number] = thumbnail_of(jpegs)
+                whites.add(jpegs[0].white)
             except InputError as error:
                 records = [b""] * len(chunk.sizes)
-                skipped.append(str(error))
-                digests.append(None)
+                summary["skipped"].append(str(error))
             file.writelines(records)
-            lengths.append([len(record) for record in records])
-    return lengths, skipped, digests
+            summary["lengths"].append([len(record) for record in records])
+            summary["digests"].append(0 if content is None else digest_of(content))
+            summary["file_sizes"].append(len(content or b""))
+    grey = luma(thumbnails).round().astype(np.uint8)
+    return summary | {"thumbnails": grey.tobytes().hex(), "whites": sorted(filter(None, whites))}
 
 
 def _chunk_path(spool: Path, number: int) -> Path:

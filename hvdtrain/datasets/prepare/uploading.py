@@ -64,7 +64,8 @@ def build_and_upload(
 
 def _built_before(built: Path, planned: Manifest, overwrite: bool) -> Manifest | None:
     """The set whose upload was cut short. Any other whole set there is deleted."""
-    if not overwrite and (manifest := destination.finished_set(built, planned.signature)):
+    manifest = None if overwrite else destination.finished_set(built, planned.signature)
+    if manifest and manifest.stamp == planned.stamp:
         return manifest
     (built / _BUILD_NAME).unlink(missing_ok=True)
     if load_manifest(built):

@@ -10,10 +10,11 @@ from typing import BinaryIO
 
 from hvdtrain.datasets.files import DiskFile
 from hvdtrain.datasets.locks import writing
+from hvdtrain.datasets.modes import OWNER_ONLY
 from hvdtrain.datasets.paths import require_existing, require_local
 from hvdtrain.datasets.shards import tfds, tfrecord
-from hvdtrain.datasets.shards.folder import UNFINISHED_NAME, ShardFolder, unfinished
-from hvdtrain.datasets.shards.index import INDEX_NAME, INDEX_VERSION, Index, OnProgress
+from hvdtrain.datasets.shards.folder import SCAN_VERSION, UNFINISHED_NAME, ShardFolder, unfinished
+from hvdtrain.datasets.shards.index import INDEX_NAME, Index, OnProgress
 from hvdtrain.datasets.shards.names import SPLIT_SPELLINGS, is_shard, missing_shard
 from hvdtrain.locations import cache_dir
 from hvdtrain.stores.client import Entry
@@ -85,7 +86,7 @@ class FetchedFolder(ShardFolder):
         return super()._scan(on_progress)
 
     def _identity(self) -> Iterator[object]:
-        yield INDEX_VERSION, self.local.parts[-2:]
+        yield SCAN_VERSION, self.local.parts[-2:]
 
     def _cache(self, path: StorePath, stage_dir: Path | None) -> Path:
         """Named after the objects' versions, so that shards of a set and of its replacement never mix."""
@@ -98,6 +99,7 @@ class FetchedFolder(ShardFolder):
             for outdated in {*copies.glob("v*-*")} - {own}:
                 shutil.rmtree(outdated, ignore_errors=True)
             own.mkdir(parents=True, exist_ok=True)
+            OWNER_ONLY.restrict(copies)  # other users of this host may lack the credentials for the bucket
         return own
 
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from hvdtrain.datasets.files import DiskFile, reading
 from hvdtrain.datasets.labels import Classes, settle_classes
 from hvdtrain.datasets.locks import locked_folder
+from hvdtrain.datasets.modes import Readers
 from hvdtrain.datasets.paths import require_existing, some_of
 from hvdtrain.datasets.shards import tfds
 from hvdtrain.datasets.shards.index import (
     INDEX_NAME,
-    INDEX_VERSION,
     Index,
     OnProgress,
     ShardScan,
@@ -44,6 +44,7 @@ from hvdtrain.locations import cache_dir
 from hvdtrain.terminal import say
 
 UNFINISHED_NAME = ".preparing"
+SCAN_VERSION = 2  # of what indexing finds out; an index in the cache from another version is made again
 
 
 class ShardFolder:
@@ -141,15 +142,16 @@ class ShardFolder:
             if index := _usable_index(cache):
                 return index
             say(f"Indexing {self.path}, once. This reads every shard.")
+            Readers.of((self.local / name for name in self.files()), cache).restrict(cache)
             save_index(cache, self._scan(on_progress))
             return load_index(cache)
 
     def _scan(self, on_progress: OnProgress | None) -> Index:
-        splits = {
-            split: join_scans([self._scan_foreign(name, on_progress) for name in names])
-            for split, names in self.shards.items()
+        scans = {
+            split: [self._scan_foreign(name, on_progress) for name in names] for split, names in self.shards.items()
         }
-        return Index(splits, None)
+        white = max((scan.white for group in scans.values() for scan in group), default=0)
+        return Index({split: join_scans(group) for split, group in scans.items()}, None, white=white or None)
 
     def _scan_foreign(self, name: str, on_progress: OnProgress | None) -> ShardScan:
         if (scan := scan_shard(name, self.file(name), on_progress)).is_multi_label:
@@ -157,7 +159,7 @@ class ShardFolder:
         return scan
 
     def _identity(self) -> Iterator[object]:
-        yield INDEX_VERSION, str(self.path.resolve())
+        yield SCAN_VERSION, str(self.path.resolve())
         for name in self.files():
             with reading(self.path / name):
                 status = (self.path / name).stat()

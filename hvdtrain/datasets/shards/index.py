@@ -11,7 +11,7 @@ import numpy as np
 
 from hvdtrain.atomic import atomic_file, write_atomically
 from hvdtrain.datasets.files import File, reading
-from hvdtrain.datasets.images import UnreadableImage, read_header
+from hvdtrain.datasets.images import WHITE, UnreadableImage, decode, read_header
 from hvdtrain.datasets.label_sets import Combinations
 from hvdtrain.datasets.labels import MAX_CLASSES
 from hvdtrain.datasets.shards import tfrecord
@@ -20,6 +20,7 @@ from hvdtrain.errors import InputError
 
 INDEX_VERSION = 1
 _MULTI_LABEL_VERSION = 2  # adds label_sets; other data keeps version 1, which every release reads
+_DEEP_VERSION = 3  # adds white, with or without label_sets
 INDEX_NAME = "index.json"
 
 ROW = np.dtype(
@@ -52,6 +53,7 @@ class ShardScan:
     rows: np.ndarray
     synsets: dict[int, str]
     is_multi_label: bool = False
+    white: int = 0  # the highest that a deep image needs
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class Index:
     splits: dict[str, SplitIndex]
     class_names: list[str] | None  # only `prepare` knows them for certain; its labels start at 1
     label_sets: Combinations | None = None
+    white: int | None = None  # shared by all images that have, or had, more than 8 bits
 
 
 def read_examples(file: File) -> Iterator[tuple[int, bytes, int, Example]]:
@@ -83,11 +86,15 @@ def read_examples(file: File) -> Iterator[tuple[int, bytes, int, Example]]:
 
 
 def scan_shard(name: str, file: File, on_progress: OnProgress | None = None) -> ShardScan:
-    rows, is_multi_label = [], False
+    rows = []
+    is_multi_label = False
+    white = 0
     synsets: dict[int, str] = {}
     for offset, payload, checksum, example in read_examples(file):
         try:
             header = read_header(example.image)
+            if header.deep:
+                white = max(white, decode(example.image).info.get(WHITE, 0))
         except UnreadableImage as error:
             raise unreadable_record(file, offset, error) from error
         note_synset(synsets, example.label, example.synset, tfrecord.place(file, offset))
@@ -96,7 +103,7 @@ def scan_shard(name: str, file: File, on_progress: OnProgress | None = None) -> 
         rows.append((offset, len(payload), checksum, *image, example.label, header.height, header.width, header.plain))
         if on_progress and len(rows) % 256 == 1:
             on_progress()
-    return ShardScan(Shard(name, file.size, len(rows)), np.array(rows, ROW), synsets, is_multi_label)
+    return ShardScan(Shard(name, file.size, len(rows)), np.array(rows, ROW), synsets, is_multi_label, white)
 
 
 def image_start(payload: bytes, image: bytes) -> int:
@@ -164,6 +171,8 @@ def save_index(folder: Path, index: Index) -> None:
     document: dict[str, Any] = {"version": INDEX_VERSION, "class_names": index.class_names, "splits": splits}
     if index.label_sets is not None:
         document |= {"version": _MULTI_LABEL_VERSION, "label_sets": index.label_sets}
+    if index.white:
+        document |= {"version": _DEEP_VERSION, "white": index.white}
     write_atomically(folder / INDEX_NAME, json.dumps(document))
 
 
@@ -178,14 +187,15 @@ def stated_class_names(file: File) -> list[str] | None:
 def load_index(folder: Path) -> Index:
     try:
         document = json.loads((folder / INDEX_NAME).read_bytes())
-        if document["version"] not in (INDEX_VERSION, _MULTI_LABEL_VERSION):
+        if document["version"] not in (INDEX_VERSION, _MULTI_LABEL_VERSION, _DEEP_VERSION):
             raise InputError(
                 f"{folder / INDEX_NAME}: has version {document['version']}, and this hvdtrain reads up to "
-                f"{_MULTI_LABEL_VERSION}. Upgrade hvdtrain."
+                f"{_DEEP_VERSION}. Upgrade hvdtrain."
             )
         splits = {name: _load_split(folder / _rows_name(name), split) for name, split in document["splits"].items()}
-        label_sets = document["label_sets"] if document["version"] == _MULTI_LABEL_VERSION else None
-        return Index(splits, document["class_names"], label_sets)
+        has_sets = document["version"] == _MULTI_LABEL_VERSION or "label_sets" in document
+        label_sets = document["label_sets"] if has_sets else None
+        return Index(splits, document["class_names"], label_sets, document.get("white"))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"{folder / INDEX_NAME}: the index cannot be used ({error}). Copy it again with the index-*.bin files "

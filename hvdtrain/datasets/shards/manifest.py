@@ -9,7 +9,7 @@ from hvdtrain.atomic import write_atomically
 from hvdtrain.datasets.left_out import LeftOut
 from hvdtrain.errors import InputError
 
-MANIFEST_VERSION = 2
+MANIFEST_VERSION = 3
 MANIFEST_NAME = "manifest.json"
 
 
@@ -24,6 +24,11 @@ class Manifest:
     skipped: list[str]
     label_base: int = 1
     left_out: list[LeftOut] = field(default_factory=list)  # not in version 1
+    # Not in versions 1 and 2:
+    val_fraction: float | None = None  # 0 where nothing was cut
+    white: int | None = None  # of the images that had more than 8 bits
+    contents: str | None = None  # a digest of the bytes of all images
+    stamp: str | None = None  # a digest of the times at which their files were changed
     version: int = MANIFEST_VERSION
 
     def document(self) -> dict[str, Any]:

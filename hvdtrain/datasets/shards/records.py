@@ -24,14 +24,16 @@ Fetch = Callable[[Path], None]  # returns once that shard is on the disk
 class RecordReader:
     """Needs no index, so it is cheap to send to another process. Safe to call from many threads."""
 
-    def __init__(self, shards: Sequence[Path], fetch: Fetch | None = None) -> None:
-        self._shards, self._fetch = shards, fetch
+    def __init__(self, shards: Sequence[Path], fetch: Fetch | None = None, white: int | None = None) -> None:
+        self._shards = shards
+        self._fetch = fetch
+        self._white = white
         self._descriptors: dict[int, int] = {}
         self._descriptor_ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
         weakref.finalize(self, _close_all, self._descriptors).atexit = False
 
-    def __reduce__(self) -> tuple[type["RecordReader"], tuple[Sequence[Path], Fetch | None]]:
-        return RecordReader, (self._shards, self._fetch)
+    def __reduce__(self) -> tuple[type["RecordReader"], tuple[Sequence[Path], Fetch | None, int | None]]:
+        return RecordReader, (self._shards, self._fetch, self._white)
 
     def read(self, addresses: np.ndarray) -> list[bytes]:
         """Upright grey or colour JPEGs, whatever the records hold."""
@@ -60,7 +62,7 @@ class RecordReader:
     ) -> bytes:
         image = self._read_payload(shard, offset, length, indexed_checksum)[image_start : image_start + image_length]
         try:
-            return image if plain else encode_jpeg(decode_rgb(image))
+            return image if plain else encode_jpeg(decode_rgb(image, self._white))
         except UnreadableImage as error:
             raise unreadable_record(self._shards[shard], offset, error) from error
 

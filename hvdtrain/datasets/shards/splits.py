@@ -14,6 +14,7 @@ from hvdtrain.datasets.paths import require_existing
 from hvdtrain.datasets.shards.fetching import open_folder
 from hvdtrain.datasets.shards.index import SplitIndex
 from hvdtrain.datasets.shards.records import ADDRESS_FIELDS, Fetch, RecordReader
+from hvdtrain.errors import InputError
 from hvdtrain.stores.path import store_path
 
 
@@ -27,6 +28,7 @@ class Split:
         classes: Classes,
         combinations: Combinations | None = None,
         fetch: Fetch | None = None,
+        white: int | None = None,
     ) -> None:
         self.count = len(index.rows)
         self.class_names = classes.names
@@ -41,7 +43,8 @@ class Split:
         self._rows = index.rows
         self._shard_ends = np.cumsum([shard.records for shard in index.shards])
         self.fetch = fetch  # None where the shards are read in place
-        self.reader = RecordReader(self.shards, fetch)
+        self.white = white  # of the images that have, or had, more than 8 bits
+        self.reader = RecordReader(self.shards, fetch, white)
 
     @functools.cached_property
     def labels(self) -> np.ndarray:
@@ -64,6 +67,14 @@ class Split:
         if self.is_multi_label:
             raise UnmatchedClasses("its images have several labels, and the model was trained to give one.")
         return match_for_scoring(self.class_names, class_names, self.labels)
+
+    def require_white(self, white: int | None) -> None:
+        """Refuses deep images on another scale than those that a model was trained on."""
+        if white and self.white and self.white != white:
+            raise InputError(
+                f"its images of more than 8 bits have their white at {self.white}, and the model's training images at "
+                f"{white}. Prepare it with --white {white}."
+            )
 
     def read(self, indices: np.ndarray) -> list[bytes]:
         """Upright grey or colour JPEGs, whatever the records hold. Safe to call from many threads."""
@@ -94,4 +105,5 @@ def open_split(
     shards = open_folder(store_path(folder) or data_dir / folder, stage_dir)
     shards.require_shards(prefix)
     index = shards.index(on_progress)
-    return Split(shards.local, index.splits[prefix], shards.classes(index, label_base), index.label_sets, shards.fetch)
+    classes = shards.classes(index, label_base)
+    return Split(shards.local, index.splits[prefix], classes, index.label_sets, shards.fetch, index.white)

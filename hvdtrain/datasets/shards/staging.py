@@ -8,6 +8,7 @@ from pathlib import Path
 from hvdtrain.atomic import atomic_file
 from hvdtrain.datasets.files import reading
 from hvdtrain.datasets.locks import LOCK_NAME, locked_folder
+from hvdtrain.datasets.modes import Readers
 from hvdtrain.datasets.paths import require_existing, require_free_space, require_local
 from hvdtrain.datasets.shards.folder import ShardFolder, names_in
 from hvdtrain.errors import InputError
@@ -41,13 +42,15 @@ def stage(
             shards.require_shards()
             copies |= {staged / folder / name: shards.path / name for name in shards.files()}
             outdated |= _earlier_copies(staged / folder)
+        readers = Readers.of(copies.values(), staged)
+        readers.restrict(staged)
         due = {copy: source for copy, source in copies.items() if _stamp(source) != (copy.exists() and _stamp(copy))}
         for path in outdated - (copies.keys() - due.keys()):
             path.unlink()
         require_free_space(staged, sum(_stamp(source)[0] for source in due.values()), f"a copy of {data_dir}")
         with Progress("Staging files", len(due)) as progress:
             for copy, source in due.items():
-                _copy(source, copy, on_progress)
+                _copy(source, copy, readers, on_progress)
                 progress.advance()
     return staged
 
@@ -57,10 +60,11 @@ def _earlier_copies(folder: Path) -> set[Path]:
     return {folder / name for name in names if name != LOCK_NAME and (folder / name).is_file()}
 
 
-def _copy(source: Path, copy: Path, on_progress: Callable[[], None] | None) -> None:
+def _copy(source: Path, copy: Path, readers: Readers, on_progress: Callable[[], None] | None) -> None:
     copy.parent.mkdir(parents=True, exist_ok=True)
     _, modified = _stamp(source)
     with atomic_file(copy) as file:
+        readers.restrict(Path(file.name))
         file.writelines(_blocks(source, on_progress))
     os.utime(copy, ns=(modified, modified))
 

@@ -18,7 +18,7 @@ def digest_of(content: bytes) -> int:
 def read_digests(samples: Sequence[Sample]) -> dict[File, int]:
     """Without the files that cannot be read, which are reported when they are decoded."""
     digests = {}
-    with Progress("Looking for copies", len(samples)) as progress:
+    with Progress("Reading the images", len(samples)) as progress:
         for sample in sorted(samples, key=lambda sample: sample.file.position):
             with suppress(InputError):
                 digests[sample.file] = digest_of(sample.file.read())
@@ -33,6 +33,6 @@ def copies_across_splits(splits: Mapping[str, Sequence[Sample]], digests: Mappin
     if not copies:
         return []
     return [
-        f"{len(copies):,} of {len(splits[VALIDATION]):,} validation images are also in train, byte for byte, which "
-        f"flatters the accuracy: {copies[0].name} is {trained[digests[copies[0].file]].name}."
+        f"{len(copies):,} of {len(splits[VALIDATION]):,} validation images are also in train, byte for byte, so "
+        f"`prepare` will leave the training copies out: {copies[0].name} is {trained[digests[copies[0].file]].name}."
     ]

@@ -1,0 +1,64 @@
+"""Keeps what is made from private data as private as that data."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+_NO_MODES = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)  # as FAT and some mounted shares answer
+
+
+@dataclass(frozen=True)
+class Readers:
+    """Who besides the owner may read some data."""
+
+    # The group of each file or folder that is closed to other users, or None where it is closed to its group too.
+    groups: frozenset[int | None] = frozenset()
+
+    @classmethod
+    def of(cls, files: Iterable[str | Path], copy: Path) -> "Readers":
+        """Those who may read all of `files`. A folder that also holds `copy` guards both alike, and does not count."""
+        groups, parents = set(), set()
+        for path, status in statuses_of(files):
+            parents.add(os.path.dirname(path))  # noqa: PTH120  (a Path costs more than the call)
+            if not status.st_mode & stat.S_IROTH:
+                groups.add(status.st_gid if status.st_mode & stat.S_IRGRP else None)
+        folders = {folder for name in parents for folder in _way_to(Path(name))}
+        for folder in folders - _way_to(copy):
+            if not (status := folder.stat()).st_mode & stat.S_IXOTH:
+                groups.add(status.st_gid if status.st_mode & stat.S_IXGRP else None)
+        return cls(frozenset(groups))
+
+    def restrict(self, path: Path) -> None:
+        """Takes all rights from everyone else. It grants none, so the umask still holds."""
+        if not self.groups:
+            return
+        status = path.stat()
+        denied = stat.S_IRWXO if self.groups == {status.st_gid} else stat.S_IRWXO | stat.S_IRWXG
+        try:
+            path.chmod(stat.S_IMODE(status.st_mode) & ~denied)
+        except OSError as error:
+            if error.errno not in _NO_MODES:
+                raise
+
+
+OWNER_ONLY = Readers(frozenset([None]))
+
+
+def statuses_of(paths: Iterable[str | Path]) -> Iterator[tuple[str, os.stat_result]]:
+    """Each path with its status, where a link counts as its target. Missing files are left to whoever reads them."""
+    for path in map(str, paths):
+        try:
+            status = os.lstat(path)
+            if stat.S_ISLNK(status.st_mode):
+                status = os.lstat(path := os.path.realpath(path))
+        except OSError:
+            continue
+        yield path, status
+
+
+def _way_to(folder: Path) -> set[Path]:
+    real = folder.resolve()
+    return {real, *real.parents}
