@@ -13,7 +13,11 @@ from PIL import Image, ImageOps
 
 
 def cropped(file, settings):
-    image = ImageOps.exif_transpose(Image.open(file)).convert("RGBA")
+    image = ImageOps.exif_transpose(Image.open(file))
+    if image.mode.startswith("I"):  # grey of more than 8 bits, which Pillow would clip
+        levels = np.asarray(image, np.int64) * 256 // (settings.get("white", 65535) + 1)
+        image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
+    image = image.convert("RGBA")
     image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     shown = settings
     if settings["crop"] == "rect":

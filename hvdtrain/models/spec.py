@@ -25,6 +25,7 @@ class ModelSpec:
     bn_momentum: float | None = None
     bn_epsilon: float | None = None
     multi_label: bool = False  # each output is a yes or no of its own, and labels are rows of 0 and 1
+    white: int | None = None  # of the training images, where they had more than 8 bits
     resizes_for_teacher: bool = False  # runs of release 0.1 showed their teacher the student's size
 
     @property

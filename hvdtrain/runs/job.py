@@ -41,6 +41,11 @@ class Job:
     def is_multi_label(self) -> bool:
         return any(split.is_multi_label for split in self.splits.values())
 
+    @property
+    def white(self) -> int | None:
+        """The level that is white in the data's images of more than 8 bits, if it has any."""
+        return next((split.white for split in self.splits.values() if split.white), None)
+
     @functools.cached_property
     def class_shares(self) -> np.ndarray | None:
         """Which share of the first phase's training images each class has. Unknown for synthetic vectors."""
@@ -97,6 +102,7 @@ def open_job(
         try:
             with advising_prepare(table, data_dir):
                 splits[source] = open_split(data_dir, *source, label_base, on_progress, stage_dir)
+            splits[source].require_white(next(iter(splits.values())).white)
         except InputError as error:
             raise InputError(f"{place}: {error}") from error
         first = next(iter(splits))
@@ -116,6 +122,7 @@ def open_job(
         root, folder = data_dir if is_own else staged_from or data_dir, str(user_path(settings.data_dir))
         try:
             split = open_split(root, folder, settings.prefix, label_base if is_own else None, on_progress, stage_dir)
+            split.require_white(job.white)
             job.named_sets[name] = split, split.matched_to(job.class_names, job.is_multi_label)
         except InputError as error:
             where = f" {root / folder}:" if isinstance(error, UnmatchedClasses) else ""

@@ -102,9 +102,8 @@ def _signatures(trained: Pretrained, standalone: Standalone) -> dict[str, tf.typ
         return tf.function(serve, autograph=False).get_concrete_function(given)
 
     if spec.takes_images:
-        encoded = functools.partial(
-            signature, given=tf.TensorSpec([None], tf.string, "image_bytes"), to_image=decode_upright
-        )
+        decode = functools.partial(decode_upright, white=spec.white)
+        encoded = functools.partial(signature, given=tf.TensorSpec([None], tf.string, "image_bytes"), to_image=decode)
         decoded = functools.partial(
             signature, given=tf.TensorSpec([None, None, None, 3], tf.uint8, "images"), to_image=tf.identity
         )

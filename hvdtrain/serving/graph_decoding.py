@@ -20,11 +20,12 @@ _REFUSAL = (
 _TURNS = [[0, 0, 0], [0, 0, 0], [0, 0, 1], [0, 1, 1], [0, 1, 0], [1, 0, 0], [1, 0, 1], [1, 1, 1], [1, 1, 0]]
 
 
-def decode_upright(encoded: tf.Tensor) -> tf.Tensor:
+def decode_upright(encoded: tf.Tensor, white: int | None = None) -> tf.Tensor:
+    """`white` is that of the training images of more than 8 bits. Without it, the lowest that fits is taken."""
     file = FileBytes(encoded)
     decoders: list[tuple[tf.Tensor, Callable[[FileBytes], tf.Tensor]]] = [
         (file.has(b"\xff\xd8\xff"), _jpeg),
-        (file.has(b"\x89PNG"), _png),
+        (file.has(b"\x89PNG"), functools.partial(_png, white=white)),
         (file.has(b"RIFF") & file.has(b"WEBP", 8), _webp),
     ]
     branches = [(fits, functools.partial(decode, file)) for fits, decode in decoders]
@@ -36,11 +37,11 @@ def _jpeg(file: FileBytes) -> tf.Tensor:
     return _turned(image, graph_headers.jpeg_orientation(file))
 
 
-def _png(file: FileBytes) -> tf.Tensor:
+def _png(file: FileBytes, white: int | None) -> tf.Tensor:
     def decode(channels: int) -> tf.Tensor:
         return tf.cond(
             graph_headers.png_bit_depth(file) == 16,
-            lambda: _to_8_bits(tf.io.decode_png(file.encoded, channels, tf.uint16)),
+            lambda: _to_8_bits(tf.io.decode_png(file.encoded, channels, tf.uint16), white),
             lambda: tf.io.decode_png(file.encoded, channels),
         )
 
@@ -66,11 +67,11 @@ def _gif_or_bmp(file: FileBytes) -> tf.Tensor:
         return tf.io.decode_image(tf.identity(file.encoded), channels=3, expand_animations=False)
 
 
-def _to_8_bits(image: tf.Tensor) -> tf.Tensor:
+def _to_8_bits(image: tf.Tensor, white: int | None) -> tf.Tensor:
     colour, alpha = tf.cast(image[..., :3], tf.int32), tf.cast(image[..., 3:], tf.int32)
     whites = tf.constant(WHOLE_WHITES)
-    white = tf.reduce_min(tf.boolean_mask(whites, whites >= tf.reduce_max(colour)))
-    return tf.cast(tf.concat([colour // ((white + 1) // 256), alpha // 256], axis=2), tf.uint8)
+    top = white or tf.reduce_min(tf.boolean_mask(whites, whites >= tf.reduce_max(colour)))
+    return tf.cast(tf.concat([tf.minimum(colour * 256 // (top + 1), 255), alpha // 256], axis=2), tf.uint8)
 
 
 def _over_white(rgba: tf.Tensor) -> tf.Tensor:

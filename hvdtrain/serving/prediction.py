@@ -39,7 +39,7 @@ def predict(trained: Pretrained, files: Sequence[Path], top_k: int, batch_size: 
         by_shape = defaultdict(list)
         for result in results:
             try:
-                image = fit(decode_rgb(Path(result["file"]).read_bytes()))
+                image = fit(decode_rgb(Path(result["file"]).read_bytes(), trained.spec.white))
                 by_shape[tuple(image.shape)].append((result, image))
             except (OSError, UnreadableImage) as error:
                 result["error"] = getattr(error, "strerror", None) or str(error)

@@ -14,7 +14,7 @@ from hvdtrain.strategy.table import View
 
 PREPROCESSING_FILE = "preprocessing.json"
 _FORMAT_VERSION = 1
-_FORMAT_VERSION_OF_RECT = 2
+_EXTENDED_VERSION = 2  # adds `rectangles` and `white`, which a reader must not ignore
 
 
 def shown_sizes(view: View) -> list[tuple[int, int]]:
@@ -45,8 +45,10 @@ def preprocessing_text(trained: Pretrained, signature: dict[str, Any]) -> str:
     if crop.get("crop") == "rect":
         pairs = zip(RECT_ASPECTS.tolist(), shown_sizes(view), strict=True)
         crop["rectangles"] = [{"aspect": aspect, "image_size": size} for aspect, size in pairs]
+    if spec.white:
+        crop["white"] = spec.white
     document = {
-        "format": _FORMAT_VERSION_OF_RECT if "rectangles" in crop else _FORMAT_VERSION,
+        "format": _EXTENDED_VERSION if crop.keys() & {"rectangles", "white"} else _FORMAT_VERSION,
         **signature,
         **crop,
         "multi_label": spec.multi_label,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain.cluster.connect import Cluster
-from hvdtrain.datasets.class_matching import LabelMap, UnmatchedClasses
+from hvdtrain.datasets.class_matching import LabelMap
 from hvdtrain.datasets.paths import require_existing, some_of
 from hvdtrain.datasets.shards.downloads import download
 from hvdtrain.datasets.shards.fetching import open_folder
@@ -133,8 +133,9 @@ def _require_split(data_dir: Path, folder: str, prefix: str) -> None:
 
 def _label_map(split: Split, trained: Pretrained, data_dir: Path, speaks: bool) -> LabelMap:
     try:
+        split.require_white(trained.spec.white)
         label_map = split.matched_to(trained.spec.class_names, trained.spec.multi_label)
-    except UnmatchedClasses as error:
+    except InputError as error:
         raise InputError(f"{data_dir}: {error}") from error
     if speaks and label_map.basis:
         say(f"{data_dir}: {label_map.basis}.")

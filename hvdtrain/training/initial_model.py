@@ -66,6 +66,7 @@ def new_model(job: Job, cluster: Cluster, precision: str) -> InitialModel:
         blur_pool=table.blur_pool,
         bn_momentum=table.bn_momentum,
         multi_label=job.is_multi_label,
+        white=job.white,
         resizes_for_teacher=True,
     )
     if spec.name in application_names():  # some scale their input themselves

@@ -62,6 +62,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LEVEL",
         help="in images of more than 8 bits (default: 255, 4095 or 65535, by the set's brightest sample)",
     )
+    parser.add_argument(
+        "--earlier_set", type=path, metavar="DIR", help="a prepared set whose images keep their side of the cut"
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace a set that was prepared in DEST before")
     add_source_arguments(parser)
 
@@ -125,6 +128,7 @@ def _prepare(args: argparse.Namespace, run_tasks: RunTasks | None) -> None:
             label_column=args.label_column,
             class_columns=args.class_columns or (),
             white=args.white,
+            earlier_set=args.earlier_set,
             overwrite=args.overwrite,
             workers=args.workers,
             run_tasks=run_tasks,

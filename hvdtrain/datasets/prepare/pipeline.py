@@ -84,6 +84,8 @@ def prepare(
     sizes = sorted(set(sizes))
     paths = [source] if isinstance(source, Path) else list(source.values())
     _check_arguments(paths, dest, sizes)
+    if earlier_set and not load_manifest(earlier_set):
+        raise InputError(f"--earlier_set {earlier_set}: holds no set that `hvdtrain prepare` wrote.")
     say(f"Listing {' and '.join(map(str, paths))}")
     found = open_source(source, layout, label_base, ColumnNames(path_column, label_column, class_columns))
     if VALIDATION in found.splits and val_fraction:

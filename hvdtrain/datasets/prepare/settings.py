@@ -7,7 +7,7 @@ from hvdtrain.datasets.sources.column_names import column_list, column_name
 from hvdtrain.datasets.sources.layouts import LAYOUTS
 from hvdtrain.datasets.sources.opening import Given
 from hvdtrain.errors import InputError
-from hvdtrain.flags import BadValue, Converter, OneOf, at_least, switch, whole_numbers
+from hvdtrain.flags import BadValue, Converter, OneOf, at_least, path, switch, whole_numbers
 from hvdtrain.strategy.table import Table
 
 WHITES = (255, 1023, 4095, 16383, 65535)
@@ -32,6 +32,7 @@ CONVERTERS: dict[str, Converter] = {
     "label_column": column_name,
     "class_columns": column_list,
     "white": OneOf(*WHITES),
+    "earlier_set": path,
 }
 
 
