@@ -145,3 +145,8 @@ def test_damaged_bytes_give_a_sound_jpeg_or_a_clear_refusal(name, place, value, 
         assert str(error).startswith(("is ", "has samples "))
     else:
         assert decode_rgb(jpeg.content).shape == (jpeg.height, jpeg.width, 3)
+
+
+def test_a_png_with_a_large_colour_profile_is_read():
+    png = encode(np.full((8, 8, 3), 90, np.uint8), "PNG", icc_profile=bytes(3 * 2**20))
+    assert (decode_rgb(png) == 90).all()
