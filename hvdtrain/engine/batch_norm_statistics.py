@@ -43,7 +43,9 @@ class BatchNormStatistics:
             for group in self._weights
         }
         self._set_model = _setter(engine.state.model, "set_model")
-        self._set_statistics = {group: _setter(it.statistics, f"set_{group}_norms") for group, it in self._weights.items()}
+        self._set_statistics = {
+            group: _setter(it.statistics, f"set_{group}_norms") for group, it in self._weights.items()
+        }
         self._latest_batches: deque[Batch] = deque()
         self._unmeasured: PlannedStep | None = None  # the latest step, until its weights have been measured
 
