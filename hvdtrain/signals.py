@@ -42,7 +42,7 @@ def pass_on(reason: str | None) -> None:
     """Raises if `reason` is the name of a stop signal."""
     if reason == signal.SIGINT.name:
         raise KeyboardInterrupt
-    if reason in (number.name for number in STOP_SIGNALS):
+    if reason in [number.name for number in STOP_SIGNALS]:
         raise SystemExit(EXIT_STOPPED)
 
 

@@ -7,7 +7,7 @@ from hvdtrain.cluster.devices import Device
 from hvdtrain.engine.loss_scale import LossScale
 from hvdtrain.strategy.micro_batches import parts_per_slice
 from hvdtrain.strategy.plan import Plan
-from hvdtrain.strategy.table import Table
+from hvdtrain.strategy.table import Precision, Table
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class PhaseExecution:
 class Execution:
     """Where a phase does not fit in memory, the warm-up replaces it with one that does."""
 
-    precision: str
+    precision: Precision
     xla: bool
     scaling: LossScale
     phases: tuple[PhaseExecution, ...] = ()

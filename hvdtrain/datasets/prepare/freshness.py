@@ -66,7 +66,7 @@ def contents_of(samples: Iterable[Sample], digests: Iterable[int]) -> str:
 
 
 def finished_set(dest: Path, source: Source, planned: Manifest) -> Manifest | None:
-    """The set in DEST, if it is whole and has the planned listing and settings. Refuses one whose images were edited."""
+    """Returns the set in DEST if it is whole and as planned. Refuses one whose source images were edited."""
     manifest = load_manifest(dest)
     if not manifest or not (manifest.signature == planned.signature or _is_former_cut(dest, manifest, source, planned)):
         return None

@@ -1,7 +1,7 @@
 """Finds nearly equal thumbnails among millions, without comparing each with each.
 
-This is locality-sensitive hashing by random projections. In each of a few rounds the thumbnails are sorted by the cell of
-a random grid that they fall into, and each is compared with a fixed number of its neighbours in that order. So the work
+This is locality-sensitive hashing by random projections. In each of a few rounds the thumbnails are sorted by their
+cell in a random grid, and each is compared with a fixed number of its neighbours in that order. So the work
 for an image stays the same however many there are, and however alike they look.
 """
 

@@ -9,7 +9,7 @@ from hvdtrain.datasets.files import AbsentFile, File
 from hvdtrain.datasets.sources.column_names import ColumnNames
 from hvdtrain.datasets.sources.finder import Finder, Found
 from hvdtrain.datasets.sources.layouts import list_columns
-from hvdtrain.datasets.sources.layouts.list_table import FLAG, MISSING, YES, Table, cell, read_table
+from hvdtrain.datasets.sources.layouts.list_table import FLAG, LABEL_TITLES, MISSING, YES, Table, cell, read_table
 from hvdtrain.datasets.sources.naming import TEST, split_in
 from hvdtrain.errors import InputError
 
@@ -77,7 +77,7 @@ def read_list(name: str, file: File, finder: Finder, split: str, names: ColumnNa
     if any(row.labels for row in rows) and not (multi_label and any(it.labels for it in rows if it.split == TEST)):
         rows = [row for row in rows if row.labels or row.split != TEST]
     title = chosen.label_column if chosen != names and table.heading else None
-    recognised = title if title and title.lower() not in list_columns.LABEL_TITLES else ""
+    recognised = title if title and title.lower() not in LABEL_TITLES else ""
     return ImageList(rows, set(map(table.name, columns)), set(map(table.name, unused)), other_lines, recognised)
 
 
