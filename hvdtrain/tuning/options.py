@@ -101,7 +101,7 @@ class FinetuneOptions(TuningOptions, TrainOptions):
     path_column: str | None = _source(None, CONVERTERS["path_column"], "COLUMN", "a list's column of paths")
     label_column: str | None = _source(None, CONVERTERS["label_column"], "COLUMN", "its column of labels")
     class_columns: Sequence[str] = _source((), CONVERTERS["class_columns"], "A,B", "or its columns of 0 and 1")
-    display_every: int | None = _main(  # type: ignore[assignment]
+    display_every: int | None = _main(
         None, at_least(0), "STEPS", "print and log a step (default: a 40th of the run, up to 100)"
     )
     model_dir: None = None

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageOps
 
-from hvdtrain.datasets import deep_pixels
+from hvdtrain.datasets import images
 from hvdtrain.datasets.images import UnreadableImage, decode_rgb, has_image_signature, read_header
 from hvdtrain.datasets.prepare.resizing import resize_to_all
 from tests.datasets.writers import encode
@@ -104,7 +104,7 @@ def test_samples_with_no_usual_range_are_refused(low, high, kind):
 
 
 def test_a_white_that_the_file_does_not_state_is_announced_once(capsys):
-    deep_pixels._warn_once.cache_clear()
+    images._warn_of_guess.cache_clear()
     assert decode_rgb(b"P5 1 1 65535 " + (4000).to_bytes(2)).max() == 15
     assert decode_rgb(encode(np.array([[40000]], np.uint16), "PNG")).max() == 156
     assert not capsys.readouterr().err

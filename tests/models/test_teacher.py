@@ -63,7 +63,7 @@ def test_a_run_says_how_well_its_teacher_scores(tiny_data, tmp_path):
     teacher = foreign.save(tmp_path, tensors, config, foreign.VIT_PROCESSOR)
     engine = engine_for(jobs.small_table(model="tests.user_models:without_dropout", teacher=teacher), tiny_data)
     split = engine.job.training_split(engine.job.plan.phases[0])
-    expected = f"has {np.mean(split.labels == 1):.0%} top-1 on {split.count} .* its own 12x12. Most .* is wrong"
+    expected = f"has {np.mean(split.labels[:128] == 1):.0%} top-1 on 128 .* of 12x12 px. Most .* is wrong"
     assert re.search(expected, describe_teacher(engine))
 
 

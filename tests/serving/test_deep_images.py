@@ -38,7 +38,7 @@ def test_predict_eval_and_the_export_use_the_runs_white(tmp_path, cli):
     assert predicted["predictions"][0]["name"] == "dark"
     cli("export", tmp_path / "run", tmp_path / "export")
     serve = tf.saved_model.load(tmp_path / "export/1").signatures["serving_default"]
-    served = serve(image_bytes=tf.constant([files["dark/0.png"]]))["probabilities"][0, 0]
+    served = serve(image_bytes=tf.constant([files["dark/0.png"]]))["probabilities"].numpy()[0, 0]
     assert served == pytest.approx(predicted["predictions"][0]["probability"], abs=1e-4)
 
     night = write_files(tmp_path / "night", {"val/dark/0.png": frame(240), "val/light/0.png": frame(250)})

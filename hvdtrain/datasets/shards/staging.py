@@ -64,8 +64,8 @@ def _copy(source: Path, copy: Path, readers: Readers, on_progress: Callable[[], 
     copy.parent.mkdir(parents=True, exist_ok=True)
     _, modified = _stamp(source)
     with atomic_file(copy) as file:
-        readers.restrict(Path(file.name))
         file.writelines(_blocks(source, on_progress))
+    readers.restrict(copy)  # until now, the staged folder has guarded it
     os.utime(copy, ns=(modified, modified))
 
 

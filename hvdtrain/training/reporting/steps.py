@@ -75,7 +75,8 @@ class StepReporter(ExitStack):
         self._skipped = skipped
 
     def _displays(self, at: PlannedStep) -> bool:
-        return self._is_due(at, self._options.display_every)
+        every = self._options.display_every
+        return self._is_due(at, min(100, self._plan.total_steps // 40 or 1) if every is None else every)
 
     def _plots(self, at: PlannedStep) -> bool:
         return self._options.tensorboard and self._is_due(at, self._options.save_summary_steps)

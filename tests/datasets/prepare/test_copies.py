@@ -61,23 +61,24 @@ def test_frames_that_differ_by_a_small_object_are_not_copies(tmp_path):
         image.paste((255, 255, 255), (left, 50, left + 8, 58))
         return encode(image, quality=90)
 
-    files = {f"train/a/{left}.jpg": frame(left) for left in (10, 40, 70)} | {"val/a/100.jpg": frame(100)}
+    files = {f"train/at{left}/0.jpg": frame(left) for left in (10, 40, 70)} | {"val/at70/100.jpg": frame(100)}
     assert prepare(write_files(tmp_path / "source", files), tmp_path / "data", [120]).splits["train"] == 3
 
 
 def test_a_set_that_is_its_own_validation_is_refused(tmp_path):
-    source = write_files(tmp_path / "source", scenes("train/a", range(3)) | scenes("val/a", range(3)))
+    files = scenes("train/a", [0]) | scenes("train/b", [1]) | scenes("val/a", [0]) | scenes("val/b", [1])
+    source = write_files(tmp_path / "source", files)
     with pytest.raises(InputError, match="every training image is a copy"):
         prepare(source, tmp_path / "data", [64])
 
 
 def test_real_photos_lose_their_copies_and_nothing_else(photos, tmp_path):
     originals = sorted(photos.glob("val/*/*"))
-    files = {f"train/a/{file.name}": file.read_bytes() for file in originals[100:]}
+    files = {f"train/b/{file.name}": file.read_bytes() for file in originals[100:]}
     kinds = list(COPIES.values())
     for number, file in enumerate(originals[:100]):
         image = Image.open(io.BytesIO(file.read_bytes())).convert("RGB")
-        files[f"val/a/{file.name}"] = file.read_bytes()
+        files[f"val/b/{file.name}"] = file.read_bytes()
         files[f"train/a/copy{number}.jpg"] = kinds[number % len(kinds)](image)
     prepare(write_files(tmp_path / "source", files), tmp_path / "data", [160])
     assert set(sides(tmp_path / "data")) == {file.name for file in originals}
