@@ -11,6 +11,7 @@ from hvdtrain.cluster.environment import launched_rank, launched_size
 from hvdtrain.cluster.monitor import Patience
 from hvdtrain.cluster.watchdog import join_job
 from hvdtrain.datasets.paths import require_existing, require_local
+from hvdtrain.datasets.prepare.destination import OtherSet
 from hvdtrain.datasets.prepare.pipeline import prepare
 from hvdtrain.datasets.prepare.settings import given_source
 from hvdtrain.datasets.prepare.workers import local_workers, usable_cores
@@ -25,9 +26,10 @@ from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.report import RecordedRun, report_html
 from hvdtrain.strategy.loading import load_table
 from hvdtrain.strategy.model_functions import require_named_by_user
+from hvdtrain.terminal import say
 from hvdtrain.training.session import train
 from hvdtrain.training.stopping import StopRequests
-from hvdtrain.tuning.measurements import write_file
+from hvdtrain.tuning.measurements import log_beside, read_log, write_file
 from hvdtrain.tuning.options import FinetuneOptions
 from hvdtrain.tuning.session import Tuning, finished_log
 
@@ -59,6 +61,9 @@ def finetune(
         except Doubt as doubt:
             words = ["--log_dir", str(options.log_dir), "--budget", f"{options.budget:g}"]
             raise InputError(doubt.with_commands("finetune", words)) from doubt
+        except OtherSet as other:
+            fix = "another --data_dir" if options.data_dir else "another --log_dir, or start again with --clear_log"
+            raise InputError(f"{other.cause} Choose {fix}.") from other
         if not is_tuned:
             weights = {} if "pretrained" in request else {"pretrained": _WEIGHTS[cluster.device.is_gpu]}
             settled = replace(options, data_dir=data_dir, label_base=None, **weights)  # type: ignore[arg-type]
@@ -92,9 +97,14 @@ def _look_at_folder(given: Given, log_dir: Path, options: FinetuneOptions) -> bo
     preflight.check_writable(log_dir)
     if options.clear_log:
         return False
-    if finished_log(log_dir / TABLE_NAME, options.request(), "--clear_log"):
+    table = log_dir / TABLE_NAME
+    has_begun = bool(RunFolder(log_dir).checkpoints.listing())
+    if has_begun and table.exists() and read_log(log_beside(table)) is None:
+        say(f"{log_beside(table)} cannot be read. The run goes on with {table}; flags that shape a table do not apply.")
         return True
-    if RunFolder(log_dir).checkpoints.listing():
+    if finished_log(table, options.request(), "--clear_log"):
+        return True
+    if has_begun:
         raise InputError(f"{log_dir}: holds a run with no {TABLE_NAME}. Choose another --log_dir, or give --clear_log.")
     return False
 

@@ -24,7 +24,8 @@ def first_step_of(name, folder, card):
     table = load_table(name)
     if not table.synthetic:
         sizes = {int(it.data_dir) for it in (*table.phases, table.eval) if it.data_dir}
-        counts = {"train": (table.ranks or 1) * max(it.batch_size for it in table.phases), "val": 600}
+        a_step_a_phase = max(it.batch_size / min(it.epoch[1] - it.epoch[0], 1) for it in table.phases)
+        counts = {"train": round(1.1 * (table.ranks or 1) * a_step_a_phase), "val": 600}
         prepare(write_pictures(folder / "source", counts), folder / "data", sorted(sizes))
     flags = ["--strategy", name, "--log_dir", folder / "run", "--max_steps", 1, "--data_dir", folder / "data"]
     job = Job(flags, env=build.environment(card) | QUICK, module=PROBE).finish()

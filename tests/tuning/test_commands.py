@@ -64,6 +64,13 @@ def test_finetune_goes_from_unbalanced_folders_to_a_report_and_resumes(weights, 
 
     assert "was tuned with budget 1200" in cli(*words, "--budget", "10m", expect=2)
     assert cli(*words, "--budget", "20m").endswith(f"Report: {run / 'report.html'}\n")
+    assert len(jobs.records(run, "train")) >= 40
+    assert not any(phase.flip or phase.crop_area[0] < 1 for phase in load_table(run / "table.yaml").phases)
+
+    log_beside(run / "table.yaml").write_text("{")
+    assert json.loads(cli(*words, "--json"))["weights_sha256"] == done["weights_sha256"]
+    next((photos / "class0").iterdir()).unlink()
+    assert cli(*words, expect=2).endswith("Choose another --log_dir, or start again with --clear_log.\n")
 
 
 @pytest.mark.long

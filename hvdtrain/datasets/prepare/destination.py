@@ -22,6 +22,14 @@ FILES = (*_SHARDS, *_INDEX_FILES)  # of a size folder, as patterns
 _OVERWRITING_MARK = "overwriting"
 
 
+class OtherSet(InputError):
+    """DEST holds another set than the one asked for. A command with other flags adds its own advice to `cause`."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause} Choose another DEST, or replace the set with --overwrite.")
+        self.cause = cause
+
+
 def new_set_folder(dest: Path) -> Path:
     return dest / UNFINISHED_NAME / "set"
 
@@ -58,16 +66,14 @@ def refuse_to_replace(
     dest: Path, finished: Manifest | None, planned: Manifest, overwrite: bool, own_sizes: set[int]
 ) -> None:
     if finished and finished.signature != planned.signature and not overwrite:
-        raise InputError(
-            f"{dest}: holds a set made from other images or with other settings (sizes "
-            f"{','.join(map(str, finished.sizes))}). Choose another DEST, or replace the set with --overwrite."
-        )
+        sizes = ",".join(map(str, finished.sizes))
+        raise OtherSet(f"{dest}: holds a set made from other images or with other settings (sizes {sizes}).")
     in_the_way = [path for size in set(planned.sizes) - own_sizes for path in (dest / str(size)).glob("*")]
     in_the_way += [dest / str(size) for size in planned.sizes if (dest / str(size)).is_file()]
     if not finished and (dest / MANIFEST_NAME).exists():
         in_the_way.append(dest / MANIFEST_NAME)
     if in_the_way:
-        raise InputError(f"{min(in_the_way)}: was not written by `hvdtrain prepare`. Choose another DEST.")
+        raise InputError(f"{min(in_the_way)}: was not written by `hvdtrain prepare`. Choose another folder.")
 
 
 def begin(dest: Path, planned: Manifest, overwrite: bool, readers: Readers) -> Path:

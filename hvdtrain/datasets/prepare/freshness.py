@@ -82,10 +82,7 @@ def finished_set(dest: Path, source: Source, planned: Manifest) -> Manifest | No
     else:
         is_fresh = _holds_the_changed_images(dest, manifest, source, samples)
     if not is_fresh:
-        raise InputError(
-            f"{dest}: holds a set whose source images have been edited since. Choose another DEST, or replace the set "
-            "with --overwrite."
-        )
+        raise destination.OtherSet(f"{dest}: holds a set whose source images have been edited since.")
     return manifest
 
 

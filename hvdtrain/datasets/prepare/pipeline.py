@@ -294,7 +294,7 @@ def _check_arguments(sources: Sequence[Path], dest: Path, sizes: Sequence[int]) 
     for path in sources if isinstance(dest, StorePath) else [*sources, dest]:
         require_local(path)
     if any(dest.resolve().is_relative_to(source.resolve()) for source in sources):
-        raise InputError(f"{dest}: lies inside the source, which `prepare` never changes. Choose a DEST outside it.")
+        raise InputError(f"{dest}: lies inside the source, which `prepare` never changes. Choose a folder outside it.")
 
 
 def _check_skipped(spool: Path, skipped: list[str], is_skipped: dict[str, np.ndarray], max_skipped: float) -> None:
@@ -312,6 +312,6 @@ def _check_skipped(spool: Path, skipped: list[str], is_skipped: dict[str, np.nda
 
 def _refusal(message: str) -> Callable[[], None]:
     def refuse() -> None:
-        raise InputError(f"{message} Wait for it, or choose another DEST.")
+        raise InputError(f"{message} Wait for it, or choose another folder.")
 
     return refuse

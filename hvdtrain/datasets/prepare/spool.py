@@ -25,7 +25,7 @@ from hvdtrain.datasets.sources.copies import digest_of
 from hvdtrain.datasets.sources.source import Sample
 from hvdtrain.errors import InputError
 
-WRITE_FIX = "DEST needs room and write permission, and under mpirun must be on a file system that all ranks share."
+WRITE_FIX = "The folder needs room and write permission, and under mpirun all ranks must share it."
 ClassOfImage = str | Sequence[int]  # its name; in multi-label data, the numbers of all
 
 
