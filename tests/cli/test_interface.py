@@ -100,3 +100,10 @@ def test_the_demos_download_is_checked(monkeypatch, tmp_path):
     monkeypatch.setenv("HVDTRAIN_CACHE", str(tmp_path))
     monkeypatch.setattr(demo_data, "SHA256", dict.fromkeys(demo_data.SHA256, "0"))
     assert demo_data.demo_source()[0] == "generated-pictures"
+
+
+def test_a_class_name_outside_the_locale_is_printed_escaped(tmp_path):
+    jobs.write_pictures(tmp_path, {".": 8}, classes=2)
+    (tmp_path / "class0").rename(tmp_path / "猫")
+    job = jobs.Job(["inspect", tmp_path], env={"PYTHONIOENCODING": "ascii"}).finish()
+    assert "\\u732b" in job.output

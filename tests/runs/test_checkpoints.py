@@ -42,6 +42,24 @@ def test_any_damage_is_noticed(tmp_path_factory, name, damage, where, bit):
     assert found.state.step == 1 and "step-00000002" in problems[0]
 
 
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda state: "{", "is not JSON"),
+        (lambda state: "[]", "valid dictionary"),
+        (lambda state: json.dumps(state | {"step": "many"}), "step"),
+        (lambda state: json.dumps(state | {"best": {"top1": 1}}), "best.step"),
+        (lambda state: json.dumps({key: state[key] for key in state if key != "splits"}), "splits"),
+    ],
+)
+def test_an_edited_state_is_refused_with_its_key(tmp_path, edit, cause):
+    folder = CheckpointStore(tmp_path).add(checkpoint_at(1), keep=0)
+    (folder / "state.json").write_text(edit(json.loads((folder / "state.json").read_text())))
+    subprocess.run("sha256sum tensors.safetensors state.json metrics.jsonl > SHA256SUMS", shell=True, cwd=folder)
+    with pytest.raises(InputError, match=f"state.json: .*{cause}"):
+        next(open_checkpoints(tmp_path))
+
+
 def test_a_newer_format_is_refused_not_skipped(tmp_path):
     folder = CheckpointStore(tmp_path).add(checkpoint_at(1), keep=0)
     (folder / "state.json").write_text(content := json.dumps({"format": 99}))

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import hvdtrain
 from hvdtrain.strategy.loading import load_table, table_from_values
 from hvdtrain.strategy.plan import Plan
+from hvdtrain.tuning.measurements import Measurement
 from hvdtrain.tuning.rates import choose_rate, search_rate
 from hvdtrain.tuning.schedule import Stage, phases_of, spans_of
 from hvdtrain.tuning.tuner import Request
@@ -98,6 +99,16 @@ def test_fine_tuning_keeps_to_its_budget_with_tuning_included(images):
 def test_rare_classes_are_drawn_more_often_unless_the_user_chose(imbalance, keys, sampling):
     tuned = Simulation(survey(imbalance=imbalance)).tune(300, given=PRETRAINED | keys)
     assert {phase.sampling for phase in table_from_values(tuned.values).phases} == {sampling}
+
+
+def test_unbalanced_multi_label_data_is_judged_by_map():
+    table = table_from_values(Simulation(survey(imbalance=60, is_multi_label=True)).tune(300, given=PRETRAINED).values)
+    assert (table.eval.metric, table.phases[-1].sampling) == (None, "balanced")
+
+
+def test_a_logged_speed_of_zero_seconds_is_no_answer():
+    assert not Measurement(seconds=0).answers(["speed", 32])
+    assert Measurement(seconds=0, loss=1).answers(["trial", 0.1])
 
 
 @pytest.mark.parametrize("keys", [{}, PRETRAINED | {"pretrained": "runs/a: b #1\n[é]"}])

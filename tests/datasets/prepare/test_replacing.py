@@ -3,8 +3,10 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from hvdtrain.datasets.images import decode_rgb
 from hvdtrain.datasets.prepare.pipeline import prepare
 from hvdtrain.datasets.shards.splits import open_split
 from hvdtrain.errors import InputError
@@ -88,6 +90,12 @@ def test_a_set_of_version_2_still_opens(inspect):
     found = inspect(FORMATS / "prepared-v2", "--verify")
     assert (found["class_names"], found["splits"]) == (WNIDS, {"train": 12, "validation": 4})
     assert [(part["path"], part["images"]) for part in found["left_out"]] == [("test/", 1)]
+
+
+def test_a_set_of_version_3_keeps_its_white():
+    split = open_split(FORMATS / "prepared-v3", "8", "validation")
+    assert (split.white, split.class_names) == (4095, ("dark", "light"))
+    assert sorted(decode_rgb(jpeg).max() for jpeg in split.read(np.arange(split.count))) == [10, 200]
 
 
 def test_copies_of_a_picture_stay_on_one_side_of_the_cut(tmp_path, inspect, capsys):
