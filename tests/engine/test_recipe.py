@@ -76,6 +76,7 @@ def test_class_weights_by_name_and_by_count(tiny_data):
 
 
 @pytest.mark.ranks
+@pytest.mark.slow
 def test_a_student_learns_from_its_teacher_alone_and_resumes_only_with_the_same_one(tiny_data, tmp_path):
     """The teacher has other statistics, and a fifth class that comes first."""
     source = jobs.write_pictures(tmp_path / "source", {"train": 150, "val": 10}, classes=5)

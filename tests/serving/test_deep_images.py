@@ -27,6 +27,7 @@ def test_frames_keep_their_order_of_brightness_across_chunks(tmp_path, brightest
 
 
 @pytest.mark.ranks
+@pytest.mark.slow
 def test_predict_eval_and_the_export_use_the_runs_white(tmp_path, cli):
     levels = {"dark": 240, "light": 3800}
     files = {f"{name}/{seed}.png": frame(level, seed) for name, level in levels.items() for seed in range(20)}

@@ -86,6 +86,7 @@ def test_kills_at_random_moments(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_two_ranks_resume_exactly_with_deterministic_kernels(tiny_data, tmp_path):
     table, flags = small_table(model="tests.user_models:only_deterministic"), [*FLAGS, "--deterministic", "--xla"]
     train(table, tiny_data, tmp_path / "straight", *flags, "--cache_gb", 0, ranks=2)
@@ -95,6 +96,7 @@ def test_two_ranks_resume_exactly_with_deterministic_kernels(tiny_data, tmp_path
     assert without_times(tmp_path / "run") == without_times(tmp_path / "straight")
 
 
+@pytest.mark.slow
 def test_a_batch_that_was_split_for_memory_stays_split_when_there_is_more(tiny_data, tmp_path, monkeypatch):
     from tests import user_models
 
