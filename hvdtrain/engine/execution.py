@@ -1,6 +1,7 @@
 """How a table is computed on the devices at hand. It is settled here once, and the rest only reads it."""
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 from hvdtrain.cluster.connect import Cluster
 from hvdtrain.cluster.devices import Device
@@ -41,7 +42,8 @@ class Execution:
     @classmethod
     def for_scoring(cls, device: Device, table: Table | None, trained_in: str, chosen: str | None) -> "Execution":
         usual = "fp32" if trained_in == "fp16" and not device.is_gpu else trained_in  # fp16 is slow on a CPU
-        return cls(chosen or usual, device.is_gpu and not (table and table.xla is False), LossScale())
+        xla = device.is_gpu and not (table and table.xla is False)
+        return cls(cast(Precision, chosen or usual), xla, LossScale())
 
     @property
     def parts_per_slice(self) -> list[int]:
