@@ -65,7 +65,7 @@ def measure_first_batch(folder: Path, resuming: bool) -> None:
     from hvdtrain.input.training_batches import TrainingBatches
     from hvdtrain.runs.job import open_job
     from hvdtrain.strategy.loading import load_table
-    from hvdtrain.strategy.micro_batches import MicroBatch
+    from hvdtrain.strategy.micro_batches import MicroBatchRange
 
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
         json.dump({"ranks": 8, "phases": [PHASE]}, file)
@@ -77,7 +77,7 @@ def measure_first_batch(folder: Path, resuming: bool) -> None:
     opening.report("  index and order")
     last = job.plan.phases[-1].end_step
     steps = range(last - 100 if resuming else 0, last)
-    batches = TrainingBatches(job, [[MicroBatch(0, 256)]], steps, Resources(workers=2))
+    batches = TrainingBatches(job, [[MicroBatchRange(0, 256)]], steps, Resources(workers=2))
     count = len(next(batches).labels)
     meter.report(f"  first batch of {count}, at step {steps.start:,} of {last:,}")
     batches.close()

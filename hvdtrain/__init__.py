@@ -8,10 +8,12 @@ from hvdtrain.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from hvdtrain.api import evaluate, export, finetune, plan, predict, prepare, train, tune
+    from hvdtrain.engine.task import Task
 
 __all__ = [
     "HvdtrainError",
     "InputError",
+    "Task",
     "__version__",
     "evaluate",
     "export",

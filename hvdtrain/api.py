@@ -17,13 +17,16 @@ from hvdtrain.serving.options import ExportOptions, PredictOptions, ScoringOptio
 from hvdtrain.serving.sources import ModelSource
 from hvdtrain.signals import deferring_stop_signals, pass_on
 from hvdtrain.strategy.loading import load_table, table_from_values
-from hvdtrain.strategy.model_functions import lending
+from hvdtrain.strategy.user_code import registering
+from hvdtrain.engine.task import Task
 from hvdtrain.strategy.overrides import Overrides
 
 Location = str | os.PathLike[str]
 Strategy = Location | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 _TableOptions = TypeVar("_TableOptions", bound=Overrides)
 _ModelOptions = TypeVar("_ModelOptions", bound=ModelSource)
+_KEYS_FOR_CODE = ("model", "task", "loss", "augment", "metrics")
+_SECTIONS = (None, "phases", "every_phase", "eval")  # that may hold those keys; None is the top
 
 
 def prepare(
@@ -85,7 +88,7 @@ def tune(data_dir: Location, budget: float | str, out: Location, **options: Any)
     from hvdtrain.tuning import session
     from hvdtrain.tuning.options import TuneOptions
 
-    with deferring_stop_signals(), _naming_the_model(options) as keywords:
+    with deferring_stop_signals(), _naming_user_code(options) as keywords:
         keywords |= {"data_dir": data_dir, "budget": budget, "out": out}
         return session.tune(flags.options_from_keywords(TuneOptions, keywords))
 
@@ -104,7 +107,7 @@ def finetune(
     from hvdtrain.tuning import finetuning
     from hvdtrain.tuning.options import FinetuneOptions
 
-    with deferring_stop_signals(), _naming_the_model(options) as keywords:
+    with deferring_stop_signals(), _naming_user_code(options) as keywords:
         given = flags.options_from_keywords(FinetuneOptions, keywords | {"log_dir": log_dir})
         summary, _ = finetuning.finetune(None if source is None else flags.path(source), given, callback)
     pass_on(summary["reason"])
@@ -148,29 +151,35 @@ def export(
 def _model_options(
     kind: type[_ModelOptions], run: Location | None, keywords: dict[str, Any]
 ) -> Iterator[_ModelOptions]:
-    with _naming_the_model(keywords) as named:
+    with _naming_user_code(keywords) as named:
         yield replace(flags.options_from_keywords(kind, named), run=None if run is None else flags.path(run))
 
 
 @contextmanager
 def _table_options(kind: type[_TableOptions], strategy: Strategy, keywords: dict[str, Any]) -> Iterator[_TableOptions]:
     with ExitStack() as stack:
-        keywords = stack.enter_context(_naming_the_model(keywords))
+        keywords = stack.enter_context(_naming_user_code(keywords))
         if not isinstance(strategy, Mapping | list | tuple):
             yield flags.options_from_keywords(kind, {"strategy": strategy, **keywords})
             return
-        values = stack.enter_context(_naming_the_model(strategy)) if isinstance(strategy, Mapping) else strategy
+        values = stack.enter_context(_naming_user_code(strategy))
         yield replace(flags.options_from_keywords(kind, keywords), strategy="table", table=table_from_values(values))
 
 
 @contextmanager
-def _naming_the_model(values: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Replaces a `model` that is a function by a name that stands for it meanwhile."""
-    model = values.get("model")
-    if hasattr(model, "trainable_weights") and not isinstance(model, type):
-        raise InputError("model is a built model. Give the function that builds it from the number of classes.")
-    if not callable(model):
-        yield dict(values)
-        return
-    with lending(model) as name:
-        yield {**values, "model": name}
+def _naming_user_code(values: Any) -> Iterator[Any]:
+    """Yields keywords or a table in which each function, class or task has been replaced by a name for it."""
+    with ExitStack() as stack:
+
+        def named(key: object, value: Any) -> Any:
+            if key == "model" and hasattr(value, "trainable_weights") and not isinstance(value, type):
+                raise InputError("model is a built model. Give the function that builds it from the number of classes.")
+            if key in _KEYS_FOR_CODE and (callable(value) or isinstance(value, Task)):
+                return stack.enter_context(registering(value))
+            if isinstance(value, Mapping) and key in _SECTIONS:
+                return {inner: named(inner, it) for inner, it in value.items()}
+            if isinstance(value, list | tuple) and key in (None, "phases", "metrics"):
+                return [named(key, it) for it in value]
+            return value
+
+        yield named(None, values)

@@ -1,26 +1,45 @@
-"""XLA programs under names that are the same in every process, so that the cache on disk finds them again."""
+"""Turns Python functions into TensorFlow graphs and XLA programs."""
 
+import functools
 import itertools
+import os
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import concrete_function
 
+from hvdtrain.cluster.xla_flags import without_autotuning
+
 _PREFIX = "hvdtrain_"
 
 
-def compiled(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """`function` takes tensors only. It gets a program for each set of shapes, named after them."""
+def graph(function: Callable[..., Any], signature: list[Any] | None = None) -> Any:
+    """Returns a `tf.function` without AutoGraph, which is slow and which our own code does not need."""
+    return tf.function(function, signature, autograph=False)
+
+
+def compiled(function: Callable[..., Any], name: str, autotune: bool = True) -> Callable[..., Any]:
+    """Compiles a function of tensors with XLA, once for each set of shapes.
+
+    Each program's name is the same in every process, so that the cache on disk finds it again. Without `autotune`, the
+    program itself is the same too."""
+    if "--tf_xla_persistent_cache_directory" in os.environ.get("TF_XLA_FLAGS", ""):
+        _make_names_repeatable()
     programs: dict[tuple[tf.TensorShape, ...], Any] = {}
 
     def call(*arguments: Any) -> Any:
         shapes = tuple(tensor.shape for tensor in tf.nest.flatten(arguments))
-        if shapes not in programs:
-            programs[shapes] = _program(function, f"{_PREFIX}{name}_{zlib.crc32(repr(shapes).encode()):08x}")
-        return programs[shapes](*arguments)
+        if shapes in programs:
+            return programs[shapes](*arguments)
+        program = _program(function, f"{_PREFIX}{name}_{zlib.crc32(repr(shapes).encode()):08x}")
+        with nullcontext() if autotune else without_autotuning():
+            result = program(*arguments)
+        programs[shapes] = program
+        return result
 
     return call
 
@@ -33,9 +52,12 @@ def _program(function: Callable[..., Any], name: str) -> Any:
     return tf.function(named, jit_compile=True, autograph=False)
 
 
-def _number_ours_by_name() -> None:
-    """TensorFlow ends a function's name with a count of all tensors made so far, and the name is part of the cache's
-    key. A resumed run has made other tensors than its first start, so it would find nothing."""
+@functools.cache
+def _make_names_repeatable() -> None:
+    """Patches TensorFlow to number our functions by their names.
+
+    It ends a function's name with a count of all tensors made so far, and the name is part of the cache's key. A resumed
+    run has made other tensors than its first start, so it would find nothing."""
     original = concrete_function._inference_name
     counts: dict[str, Iterator[int]] = defaultdict(itertools.count)
 
@@ -43,6 +65,3 @@ def _number_ours_by_name() -> None:
         return f"__inference_{base}_{next(counts[base])}" if _PREFIX in base else original(base)
 
     concrete_function._inference_name = name_for
-
-
-_number_ours_by_name()

@@ -17,7 +17,7 @@ VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import ONNX Runtime themselves
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-os.environ["HVDTRAIN_TRUSTED_MODELS"] = "tests.user_models"  # or each `eval` of a test's run would need --model
+os.environ["HVDTRAIN_TRUSTED_CODE"] = "tests.user_models"  # or each `eval` of a test's run would need --model
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each rank compiles hvdtrain again
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")

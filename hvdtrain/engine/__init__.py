@@ -1,1 +1,1 @@
-"""What computes: the network, a step, the update and evaluation."""
+"""The training step. It takes a network, a task and an optimizer, and knows no strategy table and no job."""

@@ -1,10 +1,16 @@
-"""Many named tensors in one flat vector."""
+"""Gradient buckets: where a model is cut into them, and how each keeps its tensors in one flat vector."""
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
+
+from hvdtrain.errors import InputError
+
+_SMALLEST_SHARE = 1 / 32  # of a bucket: below it, another allreduce costs more than its overlap saves
 
 
 class Layout:
@@ -14,7 +20,7 @@ class Layout:
         self.size = sum(self.sizes)
 
     def split(self, flat: tf.Tensor) -> list[tf.Tensor]:
-        """Its gradient is one concatenation, so gradients arrive flat too."""
+        """Returns the tensors of a flat vector. The gradient of this is one concatenation, so it is flat too."""
         pieces = tf.split(flat, self.sizes) if self.sizes else []
         return [tf.reshape(piece, shape) for piece, shape in zip(pieces, self.shapes.values(), strict=True)]
 
@@ -28,3 +34,46 @@ class Layout:
 
 def join(tensors: list[tf.Tensor]) -> tf.Tensor:
     return tf.concat([tf.zeros(0), *(tf.reshape(tf.cast(tensor, tf.float32), [-1]) for tensor in tensors)], 0)
+
+
+def cut_model(model: keras.Model, bucket_bytes: float, head: keras.Layer | None = None) -> list[keras.Model]:
+    """Cuts a model into a chain of segments, one for each bucket. With `head`, that layer starts the last segment.
+
+    The backward pass ends at the input, and nothing hides the last allreduce. So buckets are filled from the output,
+    and shrink towards the input."""
+    graph = getattr(model, "_functional", None) or model
+    nodes = [node for depth in sorted(graph._nodes_by_depth, reverse=True) for node in graph._nodes_by_depth[depth]]
+    necks = _necks(nodes)
+    sizes = [sum(4 * math.prod(w.shape) for w in getattr(node.operation, "trainable_weights", [])) for node in nodes]
+    head_start = next((index for index, node in enumerate(nodes) if node.operation is head), None)
+    if head is not None and head_start not in necks:
+        raise InputError("freeze_backbone needs a functional or Sequential model whose classifier is its own layer.")
+
+    cuts = [graph.outputs[0]]
+    end = len(nodes)
+    for index in sorted(necks, reverse=True):
+        after = sum(sizes[index:end])
+        before = sum(sizes[:index])
+        is_full = after >= bucket_bytes or (after >= 3 * before and before >= bucket_bytes * _SMALLEST_SHARE)
+        if index == head_start or (is_full and after and before and index < (head_start or end)):
+            cuts.insert(0, necks[index])
+            end = index
+    if len(cuts) == 1:
+        return [model]
+    ends = zip([graph.inputs[0], *cuts], cuts, strict=False)
+    return [keras.Model(first, last, name=f"part_{number}") for number, (first, last) in enumerate(ends)]
+
+
+def _necks(nodes: list[Any]) -> dict[int, keras.KerasTensor]:
+    """Returns the positions in `nodes` that a single tensor crosses, each with that tensor."""
+    weights = [id(weight) for node in nodes for weight in getattr(node.operation, "weights", [])]
+    if len(set(weights)) < len(weights):
+        return {}  # a shared weight would belong to two segments
+    last_use = {id(tensor): index for index, node in enumerate(nodes) for tensor in node.input_tensors}
+    necks = {}
+    live: list[keras.KerasTensor] = []
+    for index, node in enumerate(nodes[:-1]):
+        live = [tensor for tensor in [*live, *node.outputs] if last_use.get(id(tensor), 0) > index]
+        if len(live) == 1 and not node.is_input:
+            necks[index + 1] = live[0]
+    return necks

@@ -2,22 +2,58 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.engine.buckets import Layout, join
-from hvdtrain.engine.kernels.batch_norm import Allreduce, install_kernels
-from hvdtrain.engine.partition import cut_model
-from hvdtrain.engine.recipe.weight_groups import WeightGroups
+from hvdtrain.engine.buckets import Layout, cut_model, join
+from hvdtrain.errors import InputError
+from hvdtrain.models.structure import block_numbers, is_kernel
 from hvdtrain.models.residual import HEAD_DROPOUT
-from hvdtrain.models.resnet import RESNETS
 from hvdtrain.models.spec import ModelSpec
-from hvdtrain.models.tensors import head_of, named_variables
+from hvdtrain.models.tensors import head_of, named_variables, walk
+
+_NORMALISATION_LAYERS = (
+    keras.layers.BatchNormalization,
+    keras.layers.GroupNormalization,
+    keras.layers.LayerNormalization,
+    keras.layers.RMSNormalization,
+)
 
 
-class Part:
+@dataclass(frozen=True)
+class WeightGroups:
+    """Which weights do not decay, and what share of the learning rate each gets, by their names."""
+
+    undecayed: frozenset[str] = frozenset()
+    rate_factors: dict[str, float] = field(default_factory=dict)  # empty where all have the full rate
+
+    @classmethod
+    def of(cls, model: keras.Model, decayed: str, layer_decay: float) -> "WeightGroups":
+        variables = named_variables(model)
+        norms = {id(w) for _, layer in walk(model) if isinstance(layer, _NORMALISATION_LAYERS) for w in layer.weights}
+        undecayed = {
+            "all": [],
+            "all_but_norms": [name for name, it in variables.items() if id(it) in norms],
+            "kernels": [name for name, it in variables.items() if id(it) in norms or not is_kernel(name, it)],
+        }
+        return cls(frozenset(undecayed[decayed]), _rate_factors(model, layer_decay) if layer_decay < 1 else {})
+
+
+def _rate_factors(model: keras.Model, layer_decay: float) -> dict[str, float]:
+    """Returns each weight's share of the learning rate. The head has 1, and each block `layer_decay` times the next."""
+    if not (numbers := block_numbers(model)):
+        raise InputError(
+            "layer_decay needs to know the depth of each layer, which this model's layer names do not tell. "
+            "docs/models.md says how hvdtrain's own are named."
+        )
+    top = max(numbers.values())
+    return {name: layer_decay ** (top - number) for name, number in numbers.items()}
+
+
+class Segment:
     """A stretch of the model. Its trainable weights are one bucket: one variable, one gradient, one allreduce."""
 
     def __init__(
@@ -70,16 +106,20 @@ class Network:
         spec: ModelSpec,
         bucket_bytes: float = math.inf,
         separate_head: bool = False,
-        synchronise: Allreduce | None = None,
         groups: WeightGroups = WeightGroups(),  # noqa: B008 (it is frozen)
     ) -> None:
         self.spec = spec
         self.input_dtype = tf.uint8 if spec.takes_images else tf.float32
-        install_kernels(model, synchronise, fuse_inference=spec.name in RESNETS)
+        self.output_size: int = model.outputs[0].shape[-1]
+        self.batch_norm_momenta = _batch_norm_momenta(model)
         head = _first_of_head(model, spec) if separate_head else None
         variables = named_variables(model)
         seeds = [variable for variable in model.variables if variable.name == "seed_generator_state"]
-        self.parts = [Part(part, variables, seeds, groups) for part in cut_model(model, bucket_bytes, head)]
+        self.segments = [Segment(segment, variables, seeds, groups) for segment in cut_model(model, bucket_bytes, head)]
+
+    def first_trained(self, freeze_backbone: bool) -> int:
+        """Returns the index of the first segment that gets a gradient. The head is the last segment."""
+        return len(self.segments) - 1 if freeze_backbone else 0
 
     def normalise(self, inputs: tf.Tensor) -> tf.Tensor:
         if not self.spec.takes_images:
@@ -92,12 +132,23 @@ class Network:
         return self.of_normalised(self.normalise(inputs), weights, statistics)
 
     def of_normalised(self, x: tf.Tensor, weights: Sequence[tf.Tensor], statistics: Sequence[tf.Tensor]) -> tf.Tensor:
-        for part, own_weights, own_statistics in zip(self.parts, weights, statistics, strict=True):
-            x, _, _ = part(x, own_weights, own_statistics, tf.constant(0), training=False)
+        for segment, own_weights, own_statistics in zip(self.segments, weights, statistics, strict=True):
+            x, _, _ = segment(x, own_weights, own_statistics, tf.constant(0), training=False)
         return x
 
 
 def _first_of_head(model: keras.Model, spec: ModelSpec) -> keras.Layer:
-    """The head's dropout goes with it, since a frozen backbone runs as in evaluation."""
+    """Returns the layer at which the head begins. Its dropout goes with it: a frozen backbone runs as in evaluation."""
     name = "embedding" if spec.embedding else HEAD_DROPOUT
     return next((layer for layer in model.layers if layer.name == name), head_of(model)[1])
+
+
+def _batch_norm_momenta(model: keras.Model) -> dict[str, float]:
+    """Returns the momentum of each batch-norm statistic that can move, by the statistic's name."""
+    names = {id(variable): name for name, variable in named_variables(model).items()}
+    return {
+        names[id(statistic)]: layer.momentum
+        for _, layer in walk(model)
+        if isinstance(layer, keras.layers.BatchNormalization) and layer.built and layer.momentum < 1
+        for statistic in (layer.moving_mean, layer.moving_variance)
+    }

@@ -1,13 +1,16 @@
-"""Update rules, as pure functions on a flat bucket. Gradients arrive unscaled and averaged, in float32."""
+"""Update rules, as pure functions on a flat bucket. Gradients arrive unscaled and averaged, in float32.
 
+`hvdtrain.strategy.optimizers` lists each optimizer's slots, and the table's keys that its rule takes as keywords."""
+
+import functools
 import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from hvdtrain.engine.buckets import Layout, join
-from hvdtrain.strategy.table import Table
 
 
 class Bucket(NamedTuple):
@@ -19,75 +22,93 @@ class Bucket(NamedTuple):
     decayed: int  # the weights that decay are this many, and come first
 
 
-class Pace(NamedTuple):
-    lr: tf.Tensor  # with layer_decay, one for each weight
+class Rates(NamedTuple):
+    learning_rate: tf.Tensor  # with layer_decay, one for each weight
     momentum: tf.Tensor
+    weight_decay: tf.Tensor
     update_number: tf.Tensor  # from 1
 
 
-Updated = tuple[tf.Tensor, list[tf.Tensor]]
+Updated = tuple[tf.Tensor, list[tf.Tensor]]  # the new weights and the new slots
 
 
-def _momentum(table: Table, bucket: Bucket, pace: Pace) -> Updated:
-    """The buffer sums raw gradients, as in ResourceApplyMomentum. Keras's SGD folds the rate in, which differs."""
+@dataclass(frozen=True)
+class Optimizer:
+    rule: Callable[[Bucket, Rates], Updated]
+    slots: tuple[str, ...]  # the names of its state, such as the momentum buffer, in a checkpoint
+    decouples_decay: bool = False
+    clip_norm: float | None = None
+    ema: float | None = None  # the decay of the weight average
+
+
+def _sgd(bucket: Bucket, rates: Rates, nesterov: bool) -> Updated:
+    """SGD with momentum. The buffer sums raw gradients, as in PyTorch; Keras's SGD folds the learning rate in."""
     gradient = bucket.gradient + bucket.decay
-    velocity = pace.momentum * bucket.slots[0] + gradient
-    direction = gradient + pace.momentum * velocity if table.optimizer == "nesterov" else velocity
-    return bucket.weights - pace.lr * direction, [velocity]
+    (velocity,) = bucket.slots
+    velocity = rates.momentum * velocity + gradient
+    direction = gradient + rates.momentum * velocity if nesterov else velocity
+    return bucket.weights - rates.learning_rate * direction, [velocity]
 
 
-def _adam(table: Table, bucket: Bucket, pace: Pace) -> Updated:
-    """Kingma and Ba 2015. AdamW (Loshchilov and Hutter 2019) keeps the decay out of the moments."""
-    is_decoupled = table.optimizer == "adamw"
-    direction, slots = _adam_direction(table, bucket, pace, bucket.gradient + (0 if is_decoupled else bucket.decay))
-    return bucket.weights - pace.lr * (direction + bucket.decay if is_decoupled else direction), slots
+def _adam(bucket: Bucket, rates: Rates, adam_betas: tuple[float, float], adam_epsilon: float) -> Updated:
+    """Adam (Kingma and Ba 2015), with weight decay added to the gradient."""
+    direction, slots = _adam_direction(bucket.gradient + bucket.decay, bucket, rates, adam_betas, adam_epsilon)
+    return bucket.weights - rates.learning_rate * direction, slots
 
 
-def _lamb(table: Table, bucket: Bucket, pace: Pace) -> Updated:
-    """You et al. 2020: AdamW's step, scaled for each tensor to that tensor's norm. As in timm, whose recipes count on
-    it, a tensor that does not decay takes the step unscaled."""
-    direction, slots = _adam_direction(table, bucket, pace, bucket.gradient)
-    layout, steps = bucket.layout, []
+def _adamw(bucket: Bucket, rates: Rates, adam_betas: tuple[float, float], adam_epsilon: float) -> Updated:
+    """AdamW (Loshchilov and Hutter 2019), which keeps weight decay out of the moments."""
+    direction, slots = _adam_direction(bucket.gradient, bucket, rates, adam_betas, adam_epsilon)
+    return bucket.weights - rates.learning_rate * (direction + bucket.decay), slots
+
+
+def _lamb(bucket: Bucket, rates: Rates, adam_betas: tuple[float, float], adam_epsilon: float) -> Updated:
+    """LAMB (You et al. 2020): AdamW's step, scaled to each tensor's norm.
+
+    A tensor that does not decay takes the step unscaled, as in timm, whose recipes count on that."""
+    direction, slots = _adam_direction(bucket.gradient, bucket, rates, adam_betas, adam_epsilon)
+    layout = bucket.layout
+    steps = []
     tensors = zip(layout.split(bucket.weights), layout.split(direction + bucket.decay), strict=True)
     for (weight, step), end in zip(tensors, itertools.accumulate(layout.sizes), strict=True):
-        decays = table.weight_decay and end <= bucket.decayed
-        steps.append(_trust(tf.norm(weight), tf.norm(step)) * step if decays else step)
-    return bucket.weights - pace.lr * join(steps), slots
+        if end <= bucket.decayed:
+            step *= tf.where(rates.weight_decay > 0, _trust_ratio(tf.norm(weight), tf.norm(step)), 1.0)
+        steps.append(step)
+    return bucket.weights - rates.learning_rate * join(steps), slots
 
 
-def _adam_direction(table: Table, bucket: Bucket, pace: Pace, gradient: tf.Tensor) -> Updated:
-    beta1, beta2 = table.adam_betas
-    mean = beta1 * bucket.slots[0] + (1 - beta1) * gradient
-    square = beta2 * bucket.slots[1] + (1 - beta2) * gradient * gradient
-    root = tf.sqrt(square / (1 - beta2**pace.update_number))
-    return mean / (1 - beta1**pace.update_number) / (root + table.adam_epsilon), [mean, square]
+def _adam_direction(
+    gradient: tf.Tensor, bucket: Bucket, rates: Rates, betas: tuple[float, float], epsilon: float
+) -> Updated:
+    beta1, beta2 = betas
+    mean, square = bucket.slots
+    mean = beta1 * mean + (1 - beta1) * gradient
+    square = beta2 * square + (1 - beta2) * gradient * gradient
+    root = tf.sqrt(square / (1 - beta2**rates.update_number))
+    return mean / (1 - beta1**rates.update_number) / (root + epsilon), [mean, square]
 
 
-def _lars(table: Table, bucket: Bucket, pace: Pace) -> Updated:
-    """You et al. 2017, algorithm 1. As is usual, biases and normalisation weights get the plain rate."""
+def _lars(bucket: Bucket, rates: Rates, lars_trust: float) -> Updated:
+    """LARS (You et al. 2017, algorithm 1). As is usual, biases and normalisation weights get the plain rate."""
     steps = []
-    for weight, gradient, decay in zip(*map(bucket.layout.split, bucket[1:4]), strict=True):
-        size, push = table.lars_trust * tf.norm(weight), tf.norm(gradient) + tf.norm(decay)
-        trust = _trust(size, push) if weight.shape.rank > 1 else 1.0
-        steps.append(trust * (gradient + decay))
-    velocity = pace.momentum * bucket.slots[0] + pace.lr * join(steps)
+    tensors = map(bucket.layout.split, (bucket.weights, bucket.gradient, bucket.decay))
+    for weight, gradient, decay in zip(*tensors, strict=True):
+        ratio = _trust_ratio(lars_trust * tf.norm(weight), tf.norm(gradient) + tf.norm(decay))
+        steps.append((ratio if weight.shape.rank > 1 else 1.0) * (gradient + decay))
+    (velocity,) = bucket.slots
+    velocity = rates.momentum * velocity + rates.learning_rate * join(steps)
     return bucket.weights - velocity, [velocity]
 
 
-def _trust(size: tf.Tensor, push: tf.Tensor) -> tf.Tensor:
-    return tf.where((size > 0) & (push > 0), size / push, 1.0)
+def _trust_ratio(weight_norm: tf.Tensor, step_norm: tf.Tensor) -> tf.Tensor:
+    return tf.where((weight_norm > 0) & (step_norm > 0), weight_norm / step_norm, 1.0)
 
 
-class Optimizer(NamedTuple):
-    slots: tuple[str, ...]  # their names in a checkpoint
-    update: Callable[[Table, Bucket, Pace], Updated]
-
-
-OPTIMIZERS = {
-    "nesterov": Optimizer(("momentum",), _momentum),
-    "momentum": Optimizer(("momentum",), _momentum),
-    "adam": Optimizer(("adam_mean", "adam_square"), _adam),
-    "adamw": Optimizer(("adam_mean", "adam_square"), _adam),
-    "lars": Optimizer(("momentum",), _lars),
-    "lamb": Optimizer(("adam_mean", "adam_square"), _lamb),
+RULES: dict[str, Callable[..., Updated]] = {
+    "nesterov": functools.partial(_sgd, nesterov=True),
+    "momentum": functools.partial(_sgd, nesterov=False),
+    "adam": _adam,
+    "adamw": _adamw,
+    "lars": _lars,
+    "lamb": _lamb,
 }

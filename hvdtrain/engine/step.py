@@ -1,128 +1,184 @@
-"""One training step: this rank's micro-batches, one allreduce a bucket, one update."""
+"""One training step: forward pass, loss, gradients, allreduce and update."""
 
 import functools
-import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import tensorflow as tf
 
-from hvdtrain.cluster.connect import Cluster
-from hvdtrain.cluster.xla_flags import without_autotuning
-from hvdtrain.compiling import compiled
-from hvdtrain.engine.allreduce import Allreduce, Votes
-from hvdtrain.engine.gradients import Gradients, MicroBatchInput, Recipe, Sums
-from hvdtrain.engine.loss_scale import LossScale
-from hvdtrain.engine.network import Network
-from hvdtrain.engine.state import State
-from hvdtrain.engine.update import decay_term, update
-from hvdtrain.input.training_batches import Batch
-from hvdtrain.strategy.micro_batches import MicroBatch
-from hvdtrain.strategy.table import Phase, Table
+from hvdtrain.compiling import compiled, graph
+from hvdtrain.engine.allreduce import GradientAllreduce, Sums, Votes
+from hvdtrain.engine.batch import Batch, MicroBatch, Share, split_batch, unpack_hyperparameters
+from hvdtrain.engine.buckets import join
+from hvdtrain.engine.learner import Learner, Weights
+from hvdtrain.engine.optimizers import Bucket, Rates
+from hvdtrain.engine.overlap import OverlappedBackward
+
+# What the update reports, after the loss and the task's metrics.
+UPDATE_METRICS = ("grad_norm", "l2_penalty", "loss_scale", "skipped_steps", "skipped_in_a_row")
 
 
 class Step:
-    """On a GPU, `run` only queues work: nothing in it is copied to or from the device."""
+    """A learner's compiled programs. They do not depend on the ranks, so they last as long as the learner.
 
-    def __init__(
-        self,
-        network: Network,
-        state: State,
-        table: Table,
-        recipe: Recipe,
-        scaling: LossScale,
-        cluster: Cluster,
-        xla: bool,
-    ) -> None:
-        self._xla, self._is_alone = xla, cluster.sharing_ranks == 1
-        self._gradients = functools.cache(functools.partial(Gradients, network, state, recipe, xla))
-        self._allreduce = Allreduce(cluster, table, len(network.parts))
-        self.reduce = _graph(self._allreduce.__call__)
-        self.connect = self._allreduce.connect
-        self._cut, self._add = _graph(_cut), _graph(_add)
-        self._overlapped = functools.cache(self._overlap_with_allreduce)
-        # Elementwise work on a few large vectors is what XLA is good at, on a CPU too.
-        self._update = compiled(functools.partial(update, network, state, table, scaling), "update")
-        self._is_gpu = cluster.device.is_gpu
-        self._compiled_updates: set[int] = set()  # by the number of buckets that are trained
-        decay = 0.0 if table.optimizer in ("adamw", "lamb") else table.weight_decay  # decoupled decay is in no loss
-        self.decay_term = _graph(lambda: decay_term(network, state, decay))
-        self._on_device = functools.cache(lambda numbers: tf.identity(tf.constant(numbers, tf.float32)))
+    On a GPU, a call only queues work: it copies nothing to or from the device."""
 
-    def run(
-        self, phase: Phase, micro_batches: Sequence[MicroBatch], batch: Batch, votes: Votes, overlap: bool = False
+    def __init__(self, learner: Learner) -> None:
+        self.learner = learner
+        self.metric_names = ("loss", *learner.metric_names, *UPDATE_METRICS)
+        self._split = graph(split_batch)
+        self._add = graph(Sums.add)
+        self._backward = functools.cache(self._compile_backward)
+        self._overlapped = functools.cache(self._compile_overlapped)
+        # Elementwise work on a few large vectors is what XLA is good at, on a CPU too. Every rank must compute the
+        # same bits here, or their weights would drift apart.
+        self._update = compiled(functools.partial(update, learner), "update", autotune=not learner.is_on_gpu)
+
+    def __call__(
+        self, batch: Batch, share: Share, allreduce: GradientAllreduce | None, votes: Votes
     ) -> tuple[tf.Tensor, Votes]:
-        """The whole step. Returns the fields of a `Reading`, still on the device, and what any rank has voted for."""
-        if self._is_alone:
-            sums = self.local_sums(phase, micro_batches, batch, overlap)  # forward, loss and gradients
+        """Trains on a batch. Returns the values of `metric_names`, still on the device, and the votes of all ranks."""
+        if allreduce is None:
+            sums = self.local_sums(batch, share)
         else:
-            self._allreduce.vote(votes)
-            if overlap:
-                sums = self.overlapped_sums(phase, micro_batches, batch)
+            allreduce.vote(votes)
+            if share.overlap:
+                sums = self.overlapped_sums(batch, share, allreduce)
             else:
-                sums = self.reduce(self.local_sums(phase, micro_batches, batch, overlap))
-            votes = self._allreduce.result_of_vote()
-        return self.update(sums, batch.rates), votes
+                sums = allreduce(self.local_sums(batch, share))
+            votes = allreduce.result_of_vote()
+        return self.update(sums, batch), votes
 
-    def update(self, sums: Sums, rates: tf.Tensor) -> tf.Tensor:
-        """Applies the sums. Every rank must compute the very same bits here, or their weights would drift apart."""
-        if not self._is_gpu or len(sums.gradients) in self._compiled_updates:
-            return self._update(sums, rates)
-        with without_autotuning():
-            result = self._update(sums, rates)
-        self._compiled_updates.add(len(sums.gradients))
-        return result
+    def local_sums(self, batch: Batch, share: Share) -> Sums:
+        """Accumulates the gradients of this rank's micro-batches. It changes no state, and needs no other rank."""
+        backward = self._overlapped(share.freeze_backbone) if share.overlap else self._backward(share.freeze_backbone)
+        return functools.reduce(self._add, map(backward, self._split(share.micro_batch_sizes, batch)))
 
-    def local_sums(self, phase: Phase, micro_batches: Sequence[MicroBatch], batch: Batch, overlap: bool) -> Sums:
-        """Changes no state, and needs no other rank."""
-        gradients = self._gradients(phase.freeze_backbone, overlap)
-        return functools.reduce(self._add, map(gradients, self._inputs(phase, micro_batches, batch)))
+    def overlapped_sums(self, batch: Batch, share: Share, allreduce: GradientAllreduce) -> Sums:
+        """Returns the sums over all ranks. Each bucket is sent during the last micro-batch's backward pass."""
+        backward = self._overlapped(share.freeze_backbone)
+        *first, last = self._split(share.micro_batch_sizes, batch)
+        earlier = [functools.reduce(self._add, map(backward, first))] if first else []
+        return backward.with_allreduce(allreduce, last, *earlier)
 
-    def overlapped_sums(self, phase: Phase, micro_batches: Sequence[MicroBatch], batch: Batch) -> Sums:
-        """`local_sums` and `reduce` in one, so that buckets leave during the last micro-batch's backward pass."""
-        gradients = self._gradients(phase.freeze_backbone, True)
-        *first, last = self._inputs(phase, micro_batches, batch)
-        earlier = [functools.reduce(self._add, map(gradients, first))] if first else []
-        return self._overlapped(gradients, bool(earlier))(last, *earlier)
+    def update(self, sums: Sums, batch: Batch) -> tf.Tensor:
+        return self._update(sums, batch.hyperparameters)
 
-    def _overlap_with_allreduce(self, gradients: Gradients, accumulates: bool) -> Callable[..., Sums]:
-        def sums(micro_batch: MicroBatchInput, *earlier: Sums) -> Sums:
-            def finish(bucket: int, gradient: tf.Tensor) -> tf.Tensor:
-                return self._allreduce.compress(sum((it.gradients[bucket] for it in earlier), gradient))
+    def _compile_backward(self, freeze_backbone: bool) -> Callable[[MicroBatch], Sums]:
+        """XLA compiles one program for each shape. Without XLA, one graph serves every image size."""
+        learner = self.learner
 
-            last = gradients.for_overlap(micro_batch, finish)
-            return self._allreduce.of_compressed(last._replace(tally=sum((it.tally for it in earlier), last.tally)))
+        def backward(batch: MicroBatch) -> Sums:
+            frozen_outputs = learner.task.frozen_outputs(batch)
+            return forward_backward(learner, freeze_backbone, batch, *learner.state.read(), frozen_outputs)
 
-        return _graph(
-            sums, None if self._xla else [gradients.any_input, *([gradients.any_sums] if accumulates else [])]
-        )
+        if learner.xla:
+            return compiled(backward, "head" if freeze_backbone else "model")
+        return graph(backward, [learner.micro_batch_spec()])
 
-    def _inputs(self, phase: Phase, micro_batches: Sequence[MicroBatch], batch: Batch) -> list[MicroBatchInput]:
-        sizes = tuple(micro_batch.size for micro_batch in micro_batches)
-        of_phase = self._on_device(phase.batch_size), self._on_device((phase.drop_path, phase.dropout))
-        return self._cut(sizes, batch.inputs, batch.labels, batch.seeds, batch.mixes, *of_phase)
+    def _compile_overlapped(self, freeze_backbone: bool) -> OverlappedBackward:
+        differentiate = functools.partial(forward_backward, self.learner, freeze_backbone)
+        return OverlappedBackward(self.learner, freeze_backbone, differentiate, self._backward(freeze_backbone))
 
 
-def _cut(
-    sizes: tuple[int, ...],
-    inputs: tf.Tensor,
-    labels: tf.Tensor,
-    seeds: tf.Tensor,
-    mixes: tf.Tensor,
-    slice_size: tf.Tensor,
-    drops: tf.Tensor,
-) -> list[MicroBatchInput]:
-    """By indexing: for these types, `tf.split` and `tf.unstack` have no GPU kernel, and would go through the host."""
-    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [
-        MicroBatchInput(inputs[start:end], labels[start:end], seeds[number], mixes[number], slice_size, drops)
-        for number, (start, end) in enumerate(edges)
-    ]
+def forward_backward(
+    learner: Learner,
+    freeze_backbone: bool,
+    batch: MicroBatch,
+    model: Weights,
+    loss_scale: tf.Tensor,
+    frozen_outputs: list[tf.Tensor],
+) -> Sums:
+    """Returns one micro-batch's gradients and metrics, weighted by its share of a slice."""
+    network = learner.network
+    task = learner.task
+    hyperparameters = unpack_hyperparameters(batch.hyperparameters)
+    share = tf.cast(tf.shape(batch.labels)[0], tf.float32) / hyperparameters.slice_size
+    first_trained = network.first_trained(freeze_backbone)
+    trained = model.trainable[first_trained:]
+
+    x = task.model_inputs(network.normalise(batch.inputs), batch)
+    movements = []  # of batch norm's moving averages
+    regularisation = 0.0
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(trained)
+        for index, (segment, weights, statistics) in enumerate(zip(network.segments, *model, strict=True)):
+            with learner.dropout.at(batch.seed, hyperparameters):
+                x, moved, added = segment(x, weights, statistics, batch.seed, training=index >= first_trained)
+            movements.append(moved - statistics)
+            regularisation += added
+        outputs = tf.cast(x, tf.float32)
+        loss = tf.reduce_mean(task.loss(outputs, batch, *frozen_outputs)) + regularisation
+        scaled_loss = loss * share * loss_scale  # scaled so that small gradients do not vanish in fp16
+    gradients = tape.gradient(scaled_loss, trained, unconnected_gradients="zero")
+
+    metrics = task.metrics(outputs, batch)
+    means = [tf.reduce_mean(tf.cast(metrics[name], tf.float32)) for name in learner.metric_names]
+    return Sums(gradients, share * join([loss, *means, *movements]))
 
 
-def _add(first: Sums, second: Sums) -> Sums:
-    return tf.nest.map_structure(tf.add, first, second)
+def update(learner: Learner, sums: Sums, hyperparameter_vector: tf.Tensor) -> tf.Tensor:
+    """Applies the gradients of the global batch, and returns the step's metrics.
+
+    If the loss or any gradient is not finite, the step is skipped. Every rank has the same sums, so all skip it."""
+    segments = learner.network.segments
+    state = learner.state
+    optimizer = learner.optimizer
+    counters = state.counters
+    hyperparameters = unpack_hyperparameters(hyperparameter_vector)
+    sizes = [1, len(learner.metric_names), *(segment.statistics.size for segment in segments)]
+    loss, metrics, *movements = tf.split(sums.metrics / learner.slices, sizes)
+    # What weight decay would add to the loss, if it were part of it.
+    decayed = [flat[: segment.decayed] for segment, flat in zip(segments, state.model.trainable, strict=True)]
+    l2_penalty = 0.0 if optimizer.decouples_decay else hyperparameters.weight_decay * _squared_norm(decayed) / 2
+
+    # Unscale, average and clip the gradients.
+    factor = 1 / (state.loss_scale * learner.slices)
+    grad_norm = tf.sqrt(_squared_norm([gradient * factor for gradient in sums.gradients]))
+    is_finite = tf.math.is_finite(grad_norm + tf.reduce_sum(join([loss, *movements])))
+    if optimizer.clip_norm:
+        factor *= optimizer.clip_norm / tf.maximum(grad_norm, optimizer.clip_norm)
+
+    def commit(variable: tf.Variable, value: tf.Tensor) -> None:
+        variable.assign(tf.where(is_finite, value, variable))
+
+    # Update each bucket's weights. A frozen backbone has no gradients, and counts its updates apart.
+    first_trained = len(segments) - len(sums.gradients)
+    for name in ("updates", "backbone_updates") if first_trained == 0 else ("updates",):
+        commit(counters[name], counters[name] + 1)
+    for index, gradient in enumerate(sums.gradients, first_trained):
+        segment = segments[index]
+        weights = state.model.trainable[index]
+        slots = [slot[index] for slot in state.slots.values()]
+        decay = tf.where(tf.range(segment.weights.size) < segment.decayed, hyperparameters.weight_decay * weights, 0.0)
+        old_slots = [slot.read_value() for slot in slots]
+        bucket = Bucket(segment.weights, weights.read_value(), gradient * factor, decay, old_slots, segment.decayed)
+        learning_rate = hyperparameters.learning_rate
+        if segment.rate_factors is not None:
+            learning_rate *= segment.rate_factors
+        number = tf.cast(counters["updates" if segment is segments[-1] else "backbone_updates"], tf.float32)
+        rates = Rates(learning_rate, hyperparameters.momentum, hyperparameters.weight_decay, number)
+        new_weights, new_slots = optimizer.rule(bucket, rates)
+        for variable, value in zip([weights, *slots], [new_weights, *new_slots], strict=True):
+            commit(variable, value)
+    for statistics, movement in zip(state.model.statistics, movements, strict=True):
+        commit(statistics, statistics + movement)
+
+    # Update the weight average. It looks back over at most a ninth of the run so far, or a short run would end on its
+    # initial weights.
+    if state.ema is not None and optimizer.ema is not None:
+        commit(counters["averaged"], counters["averaged"] + 1)
+        newest = tf.maximum(1 - optimizer.ema, 9 / (10 + tf.cast(counters["averaged"], tf.float32)))
+        for average, current in zip(tf.nest.flatten(state.ema), tf.nest.flatten(state.model), strict=True):
+            commit(average, average + newest * (current - average))
+
+    # Count skipped steps, and adjust the loss scale.
+    good = tf.cast(is_finite, tf.int64)
+    counters["good_in_a_row"].assign(good * (counters["good_in_a_row"] + 1))
+    counters["skipped_in_a_row"].assign((1 - good) * (counters["skipped_in_a_row"] + 1))
+    counters["skipped"].assign_add(1 - good)
+    state.loss_scale.assign(learner.scaling.after(state.loss_scale.read_value(), counters["good_in_a_row"].read_value()))
+    return join([loss, metrics, grad_norm, l2_penalty, state.loss_scale, counters["skipped"], counters["skipped_in_a_row"]])
 
 
-def _graph(function: Callable[..., Any], signature: list[Any] | None = None) -> Any:
-    return tf.function(function, signature, autograph=False)
+def _squared_norm(vectors: list[tf.Tensor]) -> tf.Tensor:
+    return tf.add_n([tf.reduce_sum(tf.square(vector)) for vector in vectors])

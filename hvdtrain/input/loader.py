@@ -9,7 +9,7 @@ from hvdtrain.datasets.images import UnreadableImage
 from hvdtrain.datasets.shards.records import RecordReader
 from hvdtrain.errors import InputError
 from hvdtrain.input.augmentation.crops import Crop
-from hvdtrain.input.augmentation.effects import apply_effects, needs_host
+from hvdtrain.input.augmentation.effects import UserAugmentation, apply_effects, needs_host
 from hvdtrain.input.batch_memory import BatchMemory
 from hvdtrain.input.caches.host import HostCache
 from hvdtrain.input.caches.slots import NO_SLOT
@@ -36,9 +36,14 @@ class Loader:
     memory: BatchMemory
     device_augments: bool
 
+    def __post_init__(self) -> None:
+        self._augments = [UserAugmentation(phase.augment) if phase.augment else None for phase in self.phases]
+
     def load(self, task: Task) -> None:
         self.leave_phases_before(task.phase)
-        settings, reader, cache = self.phases[task.phase], self.readers[task.phase], self.caches.get(task.phase)
+        settings = self.phases[task.phase]
+        reader = self.readers[task.phase]
+        cache = self.caches.get(task.phase)
         images = self.memory.view(task.buffer, (len(task.crops), *settings.image_size, 3), task.first_row)
         missing = cache.draw_crops(task.crops, images) if cache else np.arange(len(images))
         for row, jpeg in zip(missing.tolist(), reader.read(task.addresses[missing]), strict=True):
@@ -48,7 +53,7 @@ class Loader:
                 raise damaged_image(reader.locate(task.addresses[row])) from None
         if needs_host(settings, self.device_augments):
             for image, draws in zip(images, task.effects, strict=True):
-                image[:] = apply_effects(settings, image, draws, self.device_augments)
+                image[:] = apply_effects(settings, image, draws, self.device_augments, self._augments[task.phase])
 
     def leave_phases_before(self, phase: int) -> None:
         """A cache is freed when the host's last process lets go of it."""

@@ -8,7 +8,7 @@ from hvdtrain.cluster.devices import import_tensorflow
 from hvdtrain.errors import InputError
 from hvdtrain.runs.job import open_job
 from hvdtrain.strategy.loading import stored_table
-from hvdtrain.strategy.micro_batches import MicroBatch
+from hvdtrain.strategy.micro_batches import MicroBatchRange
 from hvdtrain.strategy.table import Table
 
 _COLUMNS, _TILE, _LINE, _GAP = 8, 160, 20, 6
@@ -34,7 +34,7 @@ def write_contact_sheet(table: Table, data_dir: Path, out: Path, label_base: int
         title = f"Phase {phase.index + 1}: epochs {settings.epoch[0]:g} to {settings.epoch[1]:g}, {height}x{width} px"
         draw.text((_GAP, top), title, "black", font)
         steps = range(phase.start_step, phase.end_step)[:_COLUMNS]
-        batches = TrainingBatches(job, [[MicroBatch(0, 1)]] * len(phases), steps, Resources())
+        batches = TrainingBatches(job, [[MicroBatchRange(0, 1)]] * len(phases), steps, Resources())
         for column in range(len(steps)):
             batch, left, zoom = next(batches), _GAP + column * pitch, _TILE / max(height, width)
             tile = Image.fromarray(batch.inputs[0].numpy())

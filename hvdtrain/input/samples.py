@@ -13,7 +13,7 @@ from hvdtrain.input.decoding import shrinks_for
 from hvdtrain.input.order import Order
 from hvdtrain.input.randomness import Stream, key, uniforms
 from hvdtrain.runs.job import Job
-from hvdtrain.strategy.micro_batches import MicroBatch
+from hvdtrain.strategy.micro_batches import MicroBatchRange
 from hvdtrain.strategy.plan import PlannedStep
 
 _SAMPLES_AT_ONCE = 2048  # a draw costs a millisecond before its first sample, so small batches share one
@@ -29,7 +29,7 @@ class Samples(NamedTuple):
 
 
 def draw_samples(
-    job: Job, micro_batches: Sequence[Sequence[MicroBatch]], slots: Sequence[Slots | None], steps: Iterable[int]
+    job: Job, micro_batches: Sequence[Sequence[MicroBatchRange]], slots: Sequence[Slots | None], steps: Iterable[int]
 ) -> Iterator[tuple[PlannedStep, Samples]]:
     """`micro_batches` and `slots` have an entry for each phase."""
     for phase, in_phase in itertools.groupby(map(job.plan.at, steps), key=lambda at: at.phase):

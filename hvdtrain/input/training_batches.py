@@ -5,11 +5,11 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from hvdtrain.engine.batch import Batch, Hyperparameters
 from hvdtrain.input.augmentation import device_effects
 from hvdtrain.input.augmentation.mixing import draw_mix
 from hvdtrain.input.batch_memory import BatchMemory
@@ -22,8 +22,9 @@ from hvdtrain.input.shared_memory import SharedFile
 from hvdtrain.input.synthetic import synthetic_samples
 from hvdtrain.input.workers import Workers
 from hvdtrain.runs.job import Job
-from hvdtrain.strategy.micro_batches import MicroBatch
+from hvdtrain.strategy.micro_batches import MicroBatchRange
 from hvdtrain.strategy.plan import PlannedStep
+from hvdtrain.strategy.table import Table
 
 _IMAGES_A_TASK = 256  # at most; handing a task over costs the rank about 0.2 ms
 _TASKS_A_WORKER = 2
@@ -32,25 +33,13 @@ _NO_ORDERS = (np.empty(0, np.float32), np.empty(0, np.int64))
 _NO_IMAGES = np.empty((0, 0, 0, 0), np.uint8)
 
 
-class Batch(NamedTuple):
-    """All that differs from step to step. A number that reached a GPU any other way would make the host wait, and so
-    would an int32, which TensorFlow keeps on the host."""
-
-    inputs: tf.Tensor  # uint8 images, or float32 vectors
-    labels: tf.Tensor
-    indices: tf.Tensor  # the samples' positions in their split
-    seeds: tf.Tensor  # for each micro-batch
-    mixes: tf.Tensor  # for each micro-batch, the fields of `mixing.Mix`
-    rates: tf.Tensor  # the learning rate and the momentum
-
-
 class TrainingBatches:
     """Yields this rank's micro-batches of each step, end to end. Prefetching runs on into the next phase."""
 
     def __init__(
         self,
         job: Job,
-        micro_batches: Sequence[Sequence[MicroBatch]],
+        micro_batches: Sequence[Sequence[MicroBatchRange]],
         steps: range,
         resources: Resources,
         endless: bool = False,
@@ -119,7 +108,7 @@ class TrainingBatches:
         else:
             inputs, tasks = self._start_loading(at, samples)
             labels = split.targets(samples.indices)
-        numbers = step_numbers(table.seed, at, self._micro_batches[at.phase.index])
+        numbers = step_numbers(table, at, self._micro_batches[at.phase.index])
         orders = _NO_ORDERS
         if self._resources.device_augments:
             orders = device_effects.orders(at.phase.settings, samples.effects)
@@ -136,13 +125,21 @@ class TrainingBatches:
         return images, [self._workers.submit(task) for task in tasks]
 
 
-def step_numbers(seed: int, at: PlannedStep, micro_batches: Sequence[MicroBatch]) -> list[np.ndarray]:
-    """The `seeds`, `mixes` and `rates` of a batch."""
-    seeds = [key(seed, Stream.MODEL, at.step, micro_batch.offset) >> np.uint64(33) for micro_batch in micro_batches]
-    mixes = [
-        draw_mix(at.phase.settings, key(seed, Stream.MIX, at.step, micro_batch.offset)) for micro_batch in micro_batches
-    ]
-    return [np.array(seeds, np.int64), np.array(mixes, np.float32), np.array([at.lr, at.momentum], np.float32)]
+def step_numbers(table: Table, at: PlannedStep, micro_batches: Sequence[MicroBatchRange]) -> list[np.ndarray]:
+    """Returns the `seeds`, `mixes` and `hyperparameters` of a batch."""
+    phase = at.phase.settings
+    seeds = [key(table.seed, Stream.MODEL, at.step, it.offset) >> np.uint64(33) for it in micro_batches]
+    mixes = [draw_mix(phase, key(table.seed, Stream.MIX, at.step, it.offset)) for it in micro_batches]
+    hyperparameters = Hyperparameters(
+        learning_rate=at.lr,
+        momentum=at.momentum,
+        weight_decay=table.weight_decay,
+        label_smoothing=table.label_smoothing,
+        drop_path=phase.drop_path,
+        dropout=phase.dropout,
+        slice_size=phase.batch_size,
+    )
+    return [np.array(seeds, np.int64), np.array(mixes, np.float32), np.array(hyperparameters, np.float32)]
 
 
 def _finished(arrays: list[np.ndarray], tasks: list[Future[None]]) -> list[np.ndarray]:

@@ -13,6 +13,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 
+import cloudpickle
+
 from hvdtrain.errors import HvdtrainError
 from hvdtrain.input.loader import Loader, Task
 from hvdtrain.signals import shielding_children
@@ -28,7 +30,7 @@ class Workers:
         self._idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
         for _, connection in self._processes:
             with suppress(OSError):  # its first task reports a worker that has died
-                connection.send(loader)
+                connection.send_bytes(cloudpickle.dumps(loader))  # which can also carry a notebook's function
             self._idle.put(connection)
 
     def submit(self, task: Task) -> Future[None]:

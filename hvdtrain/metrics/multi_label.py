@@ -4,7 +4,7 @@ No rank ever holds all images' logits. They share those of the right labels, and
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +42,7 @@ class MultiLabelScores:
     predicted: np.ndarray  # for each class, how many images got a yes
     average_precisions: np.ndarray  # NaN for a class with no image
     calibration_sums: np.ndarray
+    user_metrics: dict[str, float | None] = field(default_factory=dict)
 
     def summary(self) -> dict[str, Any]:
         ranks = self.images.ranks[np.isin(self.images.indices, self.labels.images)]
@@ -54,6 +55,7 @@ class MultiLabelScores:
             "loss": counting.mean_loss(self.images.losses),
             "map": _mean(self.average_precisions[~np.isnan(self.average_precisions)]),
             "f1": 2 * int(np.sum(self.labels.logits > 0)) / max(yeses_and_labels, 1),
+            **self.user_metrics,
         }
 
     def worst_classes(self, names: Sequence[str]) -> list[dict[str, Any]]:

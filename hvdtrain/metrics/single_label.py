@@ -1,7 +1,7 @@
 """The scores of a model that gives each image one class."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ class SingleLabelScores:
     ranks: np.ndarray
     predictions: np.ndarray
     confidences: np.ndarray
+    user_metrics: dict[str, float | None] = field(default_factory=dict)
 
     def summary(self) -> dict[str, Any]:
         top1, top5 = (float(np.mean(self.ranks < k)) for k in (1, 5))
@@ -31,6 +32,7 @@ class SingleLabelScores:
             "top5": top5,
             "loss": counting.mean_loss(self.losses),
             "balanced_top1": float(np.mean(hits[counts > 0] / counts[counts > 0])),
+            **self.user_metrics,
         }
 
     def worst_classes(self, names: Sequence[str]) -> list[dict[str, Any]]:

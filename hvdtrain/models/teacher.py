@@ -14,7 +14,7 @@ from hvdtrain.models.pretrained import Pretrained, load_pretrained
 from hvdtrain.models.registry import build_model
 from hvdtrain.models.spec import ModelSpec
 from hvdtrain.models.tensors import assign
-from hvdtrain.strategy.model_functions import require_named_by_user
+from hvdtrain.strategy.user_code import require_named_by_user
 
 
 class Teacher(NamedTuple):

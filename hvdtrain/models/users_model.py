@@ -14,12 +14,7 @@ import tensorflow as tf
 from hvdtrain.errors import InputError
 from hvdtrain.models.spec import ModelSpec
 from hvdtrain.models.tensors import walk
-from hvdtrain.strategy.model_functions import (
-    ModelFunction,
-    is_private_to_a_program,
-    lent_function,
-    private_function_error,
-)
+from hvdtrain.strategy import user_code
 from hvdtrain.strategy.table import Table
 
 
@@ -36,29 +31,15 @@ def users_model(spec: ModelSpec, table: Table | None) -> keras.Model:
 
 
 def _call_function(spec: ModelSpec) -> keras.Model:
+    function = user_code.load(spec.name, "model")
     try:
-        function = lent_function(spec.name) or _imported(spec.name)
         inspect.signature(function).bind(spec.classes, **spec.options)
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        if is_private_to_a_program(spec.name) and not isinstance(error, TypeError):
-            raise private_function_error(spec.name) from error
-        raise InputError(
-            f"model {spec.name}: {error}. It should name a function(classes, **model_options) in a module that is "
-            "in the current folder or on PYTHONPATH."
-        ) from error
+    except (TypeError, ValueError) as error:
+        raise InputError(f"model {spec.name}: {error}. It should be a function(classes, **model_options).") from error
     model = function(spec.classes, **spec.options)
     if not isinstance(model, keras.Model):
         raise InputError(f"model {spec.name} returned a {type(model).__name__}, not a keras.Model.")
     return model
-
-
-def _imported(name: str) -> ModelFunction:
-    """The current folder is searched last, and only if it holds the named module: it may be a downloaded run."""
-    module_name, _, function_name = name.partition(":")
-    here = str(Path.cwd())
-    if here not in sys.path and PathFinder.find_spec(module_name.partition(".")[0], [here]):
-        sys.path.append(here)
-    return getattr(importlib.import_module(module_name), function_name)
 
 
 def _allow_python_control_flow(model: keras.Model) -> None:
@@ -81,7 +62,9 @@ def _check_loss(model: keras.Model, spec: ModelSpec, table: Table, has_one_logit
     if not model.compiled or model.loss is None:
         return
     kinds = ["categorical_crossentropy", "sparse_categorical_crossentropy"]
-    if spec.multi_label or table.loss != "softmax" or has_one_logit:
+    if table.task or table.loss not in ("softmax", "bce", "bce_sum"):
+        kinds = []
+    elif spec.multi_label or table.loss != "softmax" or has_one_logit:
         kinds = ["binary_crossentropy"]
     loss = keras.losses.get(model.loss) if isinstance(model.loss, str) else model.loss
     function = getattr(loss, "fn", loss)  # Keras's loss classes wrap its loss functions

@@ -23,14 +23,14 @@ def stored_plan(state: RunState) -> Plan:
 def check_can_resume(job: Job, state: RunState, log_dir: Path, has_diverged: bool) -> list[str]:
     """Returns the changes that are allowed only because the run has diverged."""
     old = stored_plan(state)
-    changes = _changes_to_data(job, state, old) + changes_to_the_past(old, job.plan, state.step, has_diverged)
+    changes = _changes_to_data(job, state, old) + changes_to_the_past(old, job.plan, state.step, has_diverged, job.is_multi_label)
     if changes:
         raise InputError(
             f"{log_dir} holds a run at step {state.step}, which this command would change:\n"
             + "".join(f"  {change}\n" for change in changes)
             + "Undo that to resume (its table is strategy.json there), choose another --log_dir, or give --clear_log."
         )
-    return changes_to_the_past(old, job.plan, state.step) if has_diverged else []
+    return changes_to_the_past(old, job.plan, state.step, False, job.is_multi_label) if has_diverged else []
 
 
 def _changes_to_data(job: Job, state: RunState, old: Plan) -> list[str]:

@@ -96,7 +96,7 @@ def open_job(
     `stage_dir` is for the shards of an object store.
     """
     if table.synthetic:
-        return _with_metric_checked(Job(Plan(table, table.synthetic.train), {}))
+        return _checked_against_its_data(Job(Plan(table, table.synthetic.train), {}))
     splits: dict[Source, Split] = {}
     for source, place in table.sources().items():
         try:
@@ -127,10 +127,16 @@ def open_job(
         except InputError as error:
             where = f" {root / folder}:" if isinstance(error, UnmatchedClasses) else ""
             raise InputError(f"{table.place('eval', 'sets', name)}: the set {name}:{where} {error}") from error
-    return _with_metric_checked(job)
+    return _checked_against_its_data(job)
 
 
-def _with_metric_checked(job: Job) -> Job:
+def _checked_against_its_data(job: Job) -> Job:
+    table = job.table
+    if table.target_threshold is not None and not job.is_multi_label and table.loss in ("softmax", "focal"):
+        raise InputError(
+            f"{table.place('target_threshold')}: target_threshold would be ignored: on single-label data, it needs "
+            "loss: bce or bce_sum. Remove it."
+        )
     kind, unfit = ("multi-label", "balanced_top1") if job.is_multi_label else ("single-label", "map")
     if job.metric == unfit:
         raise InputError(f"{job.table.place('eval', 'metric')}: {kind} data has no {unfit}. Choose another metric.")

@@ -10,12 +10,15 @@ _FREE_KEYS = {"format", "phases", "eval", "precision", "loss_scale", "xla", "com
 _SCHEDULE_KEYS = {"epoch", "lr", "lr_method", "lr_power", "lr_span", "momentum"}
 
 
-def changes_to_the_past(old: Plan, new: Plan, steps_done: int, has_diverged: bool = False) -> list[str]:
+def changes_to_the_past(old: Plan, new: Plan, steps_done: int, has_diverged: bool = False, is_multi_label: bool = False) -> list[str]:
     """The differences that would have altered one of the first `steps_done` steps.
 
     A run that has diverged cannot go on as it was, so it may take other rates and another clip_norm.
     """
     free_keys = _FREE_KEYS | ({"clip_norm"} if has_diverged else set())
+    free_keys |= old.table.unused_keys().keys() & new.table.unused_keys().keys()  # which release 0.1 took, and ignored
+    if new.table.loss == "softmax" and new.table.target_threshold is None and not is_multi_label:
+        free_keys.add("target_threshold")
     changes = _differences(old.table, new.table, set(Table.model_fields) - free_keys, "")
     compared = set()
     for step in range(min(steps_done, new.total_steps) if old.table.phases != new.table.phases else 0):

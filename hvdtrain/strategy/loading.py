@@ -15,6 +15,7 @@ from hvdtrain.locations import pipelines_dir, user_path
 from hvdtrain.strategy.model_names import DEFAULT_MODEL, FROM_WEIGHTS, names_its_model
 from hvdtrain.strategy.syntax import Document, KeyPath, parse
 from hvdtrain.strategy.table import Evaluation, NamedSet, Phase, Plateau, RandAugment, Section, Synthetic, Table
+from hvdtrain.strategy.user_code import RESERVED_FIELDS, short_name
 from hvdtrain.strategy.values import means_nothing
 from hvdtrain.text_files import read_text
 
@@ -71,7 +72,8 @@ def _plain(value: Any) -> object:
 
 def checked_table(document: Document) -> Table:
     table = build_table(document)
-    _check_rates(table)  # not of a stored table, which must open so that its rates can be corrected
+    _check_rates(table)  # not of a stored table, which must open so that it can be corrected
+    refuse_unused_keys(table)
     return table
 
 
@@ -189,11 +191,22 @@ def _check_rates(table: Table) -> None:
             raise InputError(f"{place}: phase {index + 1}: lr {first:g} is too small for an exp rate to start from.")
 
 
+def refuse_unused_keys(table: Table) -> None:
+    """Refuses a key that would have no effect. One that has its default passes, since strategy.json has every key."""
+    for key, reason in table.unused_keys().items():
+        if getattr(table, key) != Table.model_fields[key].default:
+            raise InputError(f"{table.place(key)}: {key} would be ignored: {reason}. Remove it.")
+
+
 def _check_combinations(table: Table) -> None:
     for index, phase in enumerate(table.phases):
-        if phase.momentum is not None and table.optimizer in ("adam", "adamw", "lamb"):
-            name = "LAMB" if table.optimizer == "lamb" else "Adam"
-            raise InputError(f"{table.place('phases', index, 'momentum')}: {name} takes adam_betas, not momentum.")
+        if phase.momentum is not None and (reason := table.unused_keys().get("momentum")):
+            raise InputError(f"{table.place('phases', index, 'momentum')}: momentum would be ignored: {reason}.")
+        if table.task and (phase.mixup or phase.cutmix):
+            key = "mixup" if phase.mixup else "cutmix"
+            raise InputError(
+                f"{table.place('phases', index, key)}: {key} would be ignored: the task replaces the whole objective."
+            )
         if table.synthetic and (phase.has_effects or phase.cutmix or phase.flip_vertical):
             raise InputError(f"{table.place('phases', index)}: image augmentation cannot apply to synthetic vectors.")
         if phase.sampling == "balanced" and (table.synthetic or table.class_weights == "balanced"):
@@ -214,5 +227,12 @@ def _check_evaluation(table: Table) -> None:
             f"{table.place('eval', 'plateau')}: a plateau shows only in evaluations during the run, and this table "
             "has none. Remove plateau, or evaluate with every_epochs above 0."
         )
+    names = [short_name(name) for name in settings.metrics]
+    for full_name, name in zip(settings.metrics, names, strict=True):
+        if not name.isidentifier() or name in RESERVED_FIELDS or names.count(name) > 1:
+            raise InputError(
+                f"{table.place('eval', 'metrics')}: the metric {full_name} is logged under its function's name, and "
+                f"{name!r} is taken or is not a name. Define it with `def`, under another."
+            )
     if settings.sets and table.synthetic:
         raise InputError(f"{table.place('eval', 'sets')}: synthetic vectors have no other sets to score.")

@@ -9,17 +9,17 @@ from hvdtrain.strategy.plan import Plan
 
 
 @dataclass(frozen=True)
-class MicroBatch:
+class MicroBatchRange:
     """A slice, or a part of one: the samples that go through the model together."""
 
     offset: int  # within the global batch
     size: int
 
 
-def micro_batches_of_rank(batch_size: int, slices: int, parts: int, rank: int, running: int) -> list[MicroBatch]:
+def micro_batches_of_rank(batch_size: int, slices: int, parts: int, rank: int, running: int) -> list[MicroBatchRange]:
     edges = [batch_size * part // parts for part in range(parts + 1)]
     everyone = [
-        MicroBatch(index * batch_size + edges[part], edges[part + 1] - edges[part])
+        MicroBatchRange(index * batch_size + edges[part], edges[part + 1] - edges[part])
         for index in range(slices)
         for part in range(parts)
     ]

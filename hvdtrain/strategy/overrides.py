@@ -63,8 +63,8 @@ def override(table: Table, flags: Overrides) -> Table:
         table = with_assignments(table, flags.set)
     if flags.lr is not None:
         table = _with_highest_rate(table, flags.lr)
-    if flags.mom is not None and table.optimizer in ("adam", "adamw"):
-        raise InputError(f"--mom does not apply to {table.optimizer}. Set adam_betas in the table.")
+    if flags.mom is not None and (reason := table.unused_keys().get("momentum")):
+        raise InputError(f"--mom does not apply: {reason}.")
     for flag, key in _TABLE_KEY_OF_FLAG.items():
         if (value := getattr(flags, flag)) is not None:
             if origin := table._document.origins.get((key,)):

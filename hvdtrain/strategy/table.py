@@ -2,21 +2,27 @@
 
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
-from hvdtrain.errors import did_you_mean
+from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.strategy import values as v
 from hvdtrain.strategy.model_names import DEFAULT_MODEL
+from hvdtrain.strategy.optimizers import OPTIMIZERS
 from hvdtrain.strategy.schedules import SCHEDULES
-from hvdtrain.strategy.syntax import Document
+from hvdtrain.strategy.syntax import Document, KeyPath
+from hvdtrain.strategy.user_code import short_name
 
 DEFAULT_TABLE = "imagenet-104min"
 FORMAT_VERSION = 1
 MAX_EPOCHS = 100_000
 _MAX_NAMED_SETS = 32
 _USUAL_CROP_FRACTION = 0.8
+_LOSSES = ("softmax", "bce", "bce_sum", "focal")
+SCORES = ("top1", "top5", "balanced_top1", "loss", "map")  # that `eval.metric` may name
 
 Precision = Literal["fp32", "fp16", "bf16"]
 _Epoch = Annotated[v.Number, Field(ge=0, le=MAX_EPOCHS)]
@@ -29,6 +35,12 @@ _TIMMS_KEYS = {"m": "magnitude", "n": "layers", "mstd": "magnitude_std", "p": "p
 def _usual_folder(phase: dict[str, Any]) -> str:
     # Some versions of pydantic ask even when image_size is missing.
     return "160" if min(phase.get("image_size", [0])) <= 160 else "320"
+
+
+def _one_of(word: str, choices: list[str]) -> str:
+    if word not in choices:
+        raise ValueError(f"should be one of {', '.join(choices)}.{did_you_mean(word, choices)}")
+    return word
 
 
 class Section(BaseModel):
@@ -85,6 +97,7 @@ class Phase(Section):
     crop_canvas: v.Word[Literal["image", "square"]] = "image"
     flip: bool = True
     flip_vertical: bool = False
+    augment: v.OrNothing[v.Code] = None
     shear: Annotated[v.Number, Field(ge=0, le=60)] = 0
     zoom: v.BelowOne = 0
     three_augment: bool = False
@@ -98,7 +111,7 @@ class Phase(Section):
     def has_effects(self) -> bool:
         """Whether anything changes an image between its crop and the mixing."""
         effects = self.shear, self.zoom, self.three_augment, self.color_jitter, self.randaugment, self.random_erasing
-        return any(effects)
+        return any((*effects, self.augment))
 
     @property
     def squashes(self) -> bool:
@@ -115,9 +128,7 @@ class Phase(Section):
     @field_validator("lr_method")
     @classmethod
     def _is_known(cls, method: str) -> str:
-        if method not in SCHEDULES:
-            raise ValueError(f"should be one of {', '.join(SCHEDULES)}.{did_you_mean(method, SCHEDULES)}")
-        return method
+        return _one_of(method, list(SCHEDULES))
 
     @model_validator(mode="after")
     def _rate_suits_method(self) -> "Phase":
@@ -172,10 +183,19 @@ class Evaluation(View):
     prefix: v.Name = "validation"
     every_epochs: v.NonNegative = 1
     enabled: bool = True
-    metric: v.Word[Literal["top1", "top5", "balanced_top1", "loss", "map"]] | None = None
+    metrics: v.Listed[v.Code] = ()
+    metric: v.Name | None = None
     plateau: v.OrNothing[Plateau] = None
     raw_weights: bool = True
     sets: Annotated[dict[str, NamedSet], Field(max_length=_MAX_NAMED_SETS)] = {}
+
+    @field_validator("metric")
+    @classmethod
+    def _is_a_score(cls, metric: str | None, info: ValidationInfo) -> str | None:
+        own = [short_name(name) for name in info.data.get("metrics", ())]
+        if metric is None or metric in own:
+            return metric
+        return _one_of(metric.lower(), [*SCORES, *own])
 
     @field_validator("plateau", mode="before")
     @classmethod
@@ -229,7 +249,7 @@ class Table(Section):
     mean: v.PerChannel[v.Number] | Literal["data"] | None = None
     std: v.PerChannel[v.Positive] | None = None
 
-    optimizer: v.Word[Literal["nesterov", "momentum", "adam", "adamw", "lars", "lamb"]] = "nesterov"
+    optimizer: v.Word[str] = "nesterov"
     momentum: v.BelowOne = 0.9
     weight_decay: v.NonNegative = 2e-4
     decayed: v.Word[Literal["all_but_norms", "kernels", "all"]] = "all_but_norms"
@@ -240,7 +260,10 @@ class Table(Section):
     clip_norm: v.OrNothing[v.Positive] = None
     ema: v.OrNothing[v.BelowOne] = None
 
-    loss: v.Word[Literal["softmax", "bce", "bce_sum"]] = "softmax"
+    task: v.OrNothing[v.Code] = None
+    task_options: dict[str, Any] = {}
+    loss: v.Name = "softmax"
+    focal_gamma: Annotated[v.Number, Field(ge=0, le=20)] = 2
     label_smoothing: v.BelowOne = 0
     target_threshold: v.OrNothing[v.BelowOne] = None
     class_weights: v.OrNothing[Literal["balanced"] | dict[str, v.NonNegative]] = None
@@ -259,15 +282,58 @@ class Table(Section):
 
     _document: Document = PrivateAttr(default_factory=lambda: Document("the table"))
 
-    @field_validator("optimizer", mode="before")
+    @field_validator("loss")
     @classmethod
-    def _sgd_has_two_names(cls, name: Any) -> Any:
-        if isinstance(name, str) and name.strip().lower().startswith("sgd"):
+    def _is_a_loss(cls, name: str) -> str:
+        return name if ":" in name else _one_of(name.lower(), [*_LOSSES, "module:function"])
+
+    @field_validator("optimizer")
+    @classmethod
+    def _is_an_optimizer(cls, name: str) -> str:
+        if name.startswith("sgd"):
             raise ValueError(
                 "SGD has two names here: `momentum`, or `nesterov` for Nesterov's momentum. "
                 "For plain SGD, also write `momentum: 0`"
             )
-        return name
+        return _one_of(name, list(OPTIMIZERS))
+
+    def precision_on(self, is_gpu: bool) -> Precision:
+        return self.precision or ("fp16" if is_gpu else "fp32")
+
+    def uses_xla(self, is_gpu: bool) -> bool:
+        """Whether the model is compiled. XLA cannot hold the collectives of `sync_batch_norm`."""
+        return (is_gpu if self.xla is None else self.xla) and not self.sync_batch_norm
+
+    def user_code(self) -> dict[tuple[str, str], KeyPath]:
+        """Returns the role and the name of all code of the user's, each with the key that first names it."""
+        named: list[tuple[str, str | None, KeyPath]] = [(key, getattr(self, key), (key,)) for key in ("model", "task", "loss")]
+        named += [("augment", phase.augment, ("phases", index, "augment")) for index, phase in enumerate(self.phases)]
+        named += [("metric", name, ("eval", "metrics")) for name in self.eval.metrics]
+        return {(role, name): path for role, name, path in reversed(named) if name and ":" in name}
+
+    def unused_keys(self) -> dict[str, str]:
+        """Returns the keys that this table's optimizer, loss or task would ignore, each with the reason."""
+        of_optimizers = {key for traits in OPTIMIZERS.values() for key in traits.keys}
+        own = OPTIMIZERS[self.optimizer].keys
+        unused = dict.fromkeys(of_optimizers - {*own}, f"{self.optimizer} takes only {' and '.join(own)}")
+        if not self.teacher:
+            unused |= dict.fromkeys(("teacher_weight", "teacher_temperature"), "the table has no teacher")
+        if self.loss != "focal":
+            unused["focal_gamma"] = "the loss is not focal"
+        if ":" in self.loss:
+            unused["target_threshold"] = "the loss is your own"
+        if not self.task:
+            return unused | {"task_options": "the table has no task"}
+        replaced = ("loss", "label_smoothing", "target_threshold", "class_weights", "teacher")
+        return unused | dict.fromkeys(replaced, "the task replaces the whole objective")
+
+    @contextmanager
+    def blaming(self, *path: str | int) -> Iterator[None]:
+        """Puts the place of a key before the message of any InputError inside the block."""
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"{self.place(*path)}: {error}") from error
 
     def states(self, *path: str) -> bool:
         """Whether the user gave this key, in the file or with --set."""

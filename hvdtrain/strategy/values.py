@@ -75,6 +75,13 @@ def _name(value: Any) -> Any:
     return value.strip() if isinstance(value, str) else value
 
 
+def _code(name: str) -> str:
+    module, _, attribute = name.partition(":")
+    if not (module and attribute):
+        raise ValueError("should name your own code as module:name")
+    return name
+
+
 def _folder(name: str) -> str:
     return re.sub(r"^\./", "", name.replace("\\", "/")).rstrip("/") or "."
 
@@ -92,6 +99,8 @@ Side = Annotated[int, BeforeValidator(_not_boolean), Field(ge=1, le=8192)]
 OrNothing = Annotated[T | None, BeforeValidator(lambda value: None if means_nothing(value) else value)]
 Word = Annotated[T, BeforeValidator(_word)]
 Name = Annotated[str, BeforeValidator(_name), Field(min_length=1)]
+Code = Annotated[Name, AfterValidator(_code)]
+Listed = Annotated[tuple[T, ...], BeforeValidator(lambda value: [] if means_nothing(value) else _listed(value))]
 Folder = Annotated[str, BeforeValidator(_name), AfterValidator(_folder)]
 Pair = Annotated[tuple[T, T], BeforeValidator(_listed)]
 Ramp = Annotated[tuple[T, T], BeforeValidator(_repeated(2))]

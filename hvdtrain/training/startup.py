@@ -17,7 +17,7 @@ from hvdtrain.runs.compatibility import check_can_resume
 from hvdtrain.runs.job import Job
 from hvdtrain.runs.options import JobOptions
 from hvdtrain.strategy.loading import stored_table
-from hvdtrain.strategy.model_functions import note_named_by_user
+from hvdtrain.strategy.user_code import note_named_by_user
 from hvdtrain.strategy.overrides import as_the_run_began, settle_ranks
 from hvdtrain.strategy.table import Evaluation, Table
 from hvdtrain.training.agreement import check_ranks_agree

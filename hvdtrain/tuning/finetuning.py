@@ -25,7 +25,7 @@ from hvdtrain.runs.clock import Clock
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.report import RecordedRun, report_html
 from hvdtrain.strategy.loading import load_table
-from hvdtrain.strategy.model_functions import require_named_by_user
+from hvdtrain.strategy.user_code import require_named_by_user
 from hvdtrain.terminal import say
 from hvdtrain.training.session import train
 from hvdtrain.training.stopping import StopRequests

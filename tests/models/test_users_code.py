@@ -18,7 +18,7 @@ from hvdtrain.models.registry import build_model
 from hvdtrain.models.spec import ModelSpec
 from hvdtrain.strategy import model_functions
 from hvdtrain.strategy.loading import stored_table
-from hvdtrain.strategy.model_functions import TRUSTED_MODELS, lending, require_named_by_user
+from hvdtrain.strategy.user_code import TRUSTED_CODE, lending, require_named_by_user
 from tests import user_models
 from tests.jobs import ROOT, small_table
 
@@ -78,7 +78,7 @@ def test_no_command_imports_a_function_that_only_a_run_names(home, tiny_data, tm
 
 
 def test_the_environment_names_a_function_or_its_whole_module(monkeypatch):
-    monkeypatch.setenv(TRUSTED_MODELS, "lab.nets, mine:net,")
+    monkeypatch.setenv(TRUSTED_CODE, "lab.nets, mine:net,")
     for name in ("lab.nets:any", "mine:net", "resnet8"):
         require_named_by_user(name, "run")
     for name in ("lab.nets.other:any", "lab:any", "mine:other", ":net"):
@@ -89,7 +89,7 @@ def test_the_environment_names_a_function_or_its_whole_module(monkeypatch):
 
 
 def test_an_edited_function_is_neither_scored_nor_resumed_nor_a_teacher(home, tiny_data, tmp_path, monkeypatch):
-    monkeypatch.setenv(TRUSTED_MODELS, NAME)
+    monkeypatch.setenv(TRUSTED_CODE, NAME)
     write_code(home, "softplus")
     for call in (
         lambda: hvdtrain.evaluate(home / "run"),

@@ -11,9 +11,11 @@ from hvdtrain.models.tensors import walk
 Allreduce = Callable[[tf.Tensor, str], tf.Tensor]
 
 
-def install_kernels(model: keras.Model, synchronise: Allreduce | None, fuse_inference: bool) -> None:
-    """`fuse_inference` is for models known to use ReLU: on a CPU, TensorFlow would fold a tanh or a sigmoid into
-    the fused operation too, and then find that it has no kernel for it."""
+def install_batch_norm(model: keras.Model, synchronise: Allreduce | None, fuse_inference: bool) -> None:
+    """Gives the model's batch-norm layers the fused kernel, or with `synchronise` the synchronised one.
+
+    `fuse_inference` is for models known to use ReLU. On a CPU, TensorFlow would fold a tanh or a sigmoid into the fused
+    operation too, and then find that it has no kernel for it."""
     for number, (_, layer) in enumerate(walk(model)):
         if type(layer) is keras.layers.BatchNormalization and layer.axis in (-1, layer.input_spec.ndim - 1):
             if synchronise:

@@ -6,9 +6,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from hvdtrain.errors import InputError
 from hvdtrain.input.augmentation import operations as op
 from hvdtrain.input.augmentation.erasing import ERASING_DRAWS, erased
 from hvdtrain.input.augmentation.randaugment import DRAWS_A_LAYER, drawn_operations
+from hvdtrain.strategy import user_code
 from hvdtrain.strategy.table import Phase
 
 _FIXED_DRAWS = 6
@@ -23,6 +25,23 @@ class Draws(NamedTuple, Generic[Each]):
     randaugment: Each
     three_augment: Each
     erasing: Each
+    user: Each
+
+
+class UserAugmentation:
+    """The user's `f(image, rng)`. It travels to the worker processes by pickling."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._function = user_code.load(name, "augment")
+
+    def __call__(self, image: np.ndarray, seed: int) -> np.ndarray:
+        with user_code.blaming("augment", self._name):
+            result = self._function(image, np.random.Generator(np.random.PCG64(seed)))
+        if not isinstance(result, np.ndarray) or (result.shape, result.dtype) != (image.shape, image.dtype):
+            found = f"{result.dtype} of shape {result.shape}" if isinstance(result, np.ndarray) else type(result).__name__
+            raise InputError(f"augment {self._name}: returned {found}. It should return uint8 of shape {image.shape}.")
+        return result
 
 
 def _draw_counts(phase: Phase) -> Draws[int]:
@@ -31,6 +50,7 @@ def _draw_counts(phase: Phase) -> Draws[int]:
         DRAWS_A_LAYER * phase.randaugment.layers if phase.randaugment else 0,
         2 if phase.three_augment else 0,
         ERASING_DRAWS if phase.random_erasing else 0,
+        1 if phase.augment else 0,
     )
 
 
@@ -48,12 +68,21 @@ def by_purpose(phase: Phase, draws: np.ndarray) -> Draws[list[Any]]:
 def needs_host(phase: Phase, device_augments: bool) -> bool:
     """Whether any effect is left to the host. A device can take over the last two, RandAugment and erasing."""
     if device_augments:
-        return any((phase.shear, phase.zoom, phase.three_augment, phase.color_jitter))
+        return any((phase.shear, phase.zoom, phase.three_augment, phase.color_jitter, phase.augment))
     return phase.has_effects
 
 
-def apply_effects(phase: Phase, image: np.ndarray, draws: np.ndarray, device_augments: bool = False) -> np.ndarray:
+def apply_effects(
+    phase: Phase,
+    image: np.ndarray,
+    draws: np.ndarray,
+    device_augments: bool = False,
+    augment: UserAugmentation | None = None,
+) -> np.ndarray:
+    """Returns the image with the phase's augmentations. `augment` is the function that `phase.augment` names."""
     numbers = by_purpose(phase, draws)
+    if augment:
+        image = augment(image, int(numbers.user[0] * 2**53))
     shear, zoom_x, zoom_y, *jitters = (2 * it - 1 for it in numbers.fixed)
     if phase.shear or phase.zoom:
         slant = math.tan(math.radians(phase.shear * shear))

@@ -14,8 +14,8 @@ _BETA_ATTEMPTS = 2048  # at the largest allowed alpha, one in 70 succeeds
 class Mix(NamedTuple):
     """A sample's partner is its mirror in the micro-batch. Inside the box, pixels are the partner's."""
 
-    own_label: float = 1
-    own_pixels: float = 1
+    mixup_lambda: float = 1  # the share of the target that is the sample's own label
+    pixel_lambda: float = 1  # likewise for the pixels outside the box
     top: float = 0
     left: float = 0
     bottom: float = 0

@@ -15,7 +15,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.input.augmentation import device_effects
 from hvdtrain.input.delivery import BATCHES_ON_DEVICE
 from hvdtrain.input.training_batches import Batch, step_numbers
-from hvdtrain.strategy.micro_batches import MicroBatch
+from hvdtrain.strategy.micro_batches import MicroBatchRange
 from hvdtrain.strategy.plan import PlannedPhase
 from hvdtrain.terminal import warn
 
@@ -147,13 +147,13 @@ def _is_out_of_memory(error: tf.errors.OpError) -> bool:
     return isinstance(error, tf.errors.ResourceExhaustedError) or any(sign in error.message for sign in signs)
 
 
-def _sample_of(micro_batches: list[MicroBatch]) -> list[MicroBatch]:
+def _sample_of(micro_batches: list[MicroBatchRange]) -> list[MicroBatchRange]:
     """Each size once, and at least two where there are several: the second also holds the first's sums."""
     by_size = {micro_batch.size: micro_batch for micro_batch in micro_batches[1:]}
     return micro_batches[:1] + list(by_size.values())
 
 
-def _blank_batch(engine: Engine, phase: PlannedPhase, micro_batches: list[MicroBatch]) -> Batch:
+def _blank_batch(engine: Engine, phase: PlannedPhase, micro_batches: list[MicroBatchRange]) -> Batch:
     count, spec, job = sum(micro_batch.size for micro_batch in micro_batches), engine.network.spec, engine.job
     shape = (*phase.settings.image_size, 3) if spec.takes_images else spec.input_shape
     numbers = step_numbers(job.table.seed, job.plan.at(phase.start_step), micro_batches)

@@ -1,7 +1,8 @@
 """Scores a model, counting every image once on any number of ranks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import tensorflow as tf
@@ -10,23 +11,43 @@ from hvdtrain.cluster.connect import Cluster
 from hvdtrain.compiling import compiled
 from hvdtrain.datasets.class_matching import LabelMap
 from hvdtrain.engine.network import Network
-from hvdtrain.engine.objective import class_logits, cross_entropy, label_ranks
-from hvdtrain.engine.state import Weights
+from hvdtrain.engine.learner import Weights
+from hvdtrain.errors import InputError
+from hvdtrain.strategy import user_code
+from hvdtrain.tasks.classification import class_logits, cross_entropy, label_ranks, probabilities_of
 from hvdtrain.input.evaluation_batches import EvaluationSet, PlannedBatch
 from hvdtrain.metrics.findings import Scores
 from hvdtrain.metrics.multi_label import MultiLabelScores, score_multi_label
 from hvdtrain.metrics.single_label import NO_ANSWER, SingleLabelScores
 
 _BATCHES_BETWEEN_STOP_CHECKS = 4
+_SCORE_COLUMNS = 4  # of a single-label row: the loss, the rank, the answer and its confidence. Logits may follow
 
 _Result = tuple[np.ndarray, np.ndarray, np.ndarray]  # of a batch: indices, labels, and a row of `_score` for each
 
 
 def gather_results(cluster: Cluster, own: list[_Result]) -> np.ndarray:
-    """A row for each image, in the order of the set. Their number does not depend on that of the ranks."""
+    """Returns one row for each image of all ranks, in the order of the set. All ranks must call it."""
     shares = cluster.allgather([np.column_stack(result) for result in own])
     everyone = np.vstack([rows for share in shares for rows in share])
     return everyone[np.argsort(everyone[:, 0])]
+
+
+class UserMetric:
+    """The user's `f(labels, probabilities)`, on NumPy arrays of the whole evaluation set."""
+
+    def __init__(self, name: str) -> None:
+        self._full_name = name
+        self._function = user_code.load(name, "metric")
+        self.name = user_code.short_name(name)
+
+    def __call__(self, labels: np.ndarray, probabilities: np.ndarray) -> float | None:
+        """Returns None in place of NaN or infinity, which JSON lacks."""
+        with user_code.blaming("metric", self._full_name):
+            value = np.asarray(self._function(labels.copy(), probabilities.copy()))
+        if value.shape or value.dtype.kind not in "fiub":
+            raise InputError(f"metric {self._full_name}: returned {value.tolist()!r:.60}. It should return one number.")
+        return float(value) if np.isfinite(value) else None
 
 
 class _Answers:
@@ -48,15 +69,26 @@ class _Answers:
 
 class Evaluator:
     def __init__(
-        self, network: Network, data: EvaluationSet, cluster: Cluster, xla: bool, label_map: LabelMap | None = None
+        self,
+        network: Network,
+        data: EvaluationSet,
+        cluster: Cluster,
+        xla: bool,
+        label_map: LabelMap | None = None,
+        metrics: Sequence[UserMetric] = (),
     ) -> None:
         """`label_map` gives the model's class for each of the data's, where they differ."""
-        self._network, self.data, self._cluster, self._xla, self.label_map = network, data, cluster, xla, label_map
+        self.data = data
+        self.label_map = label_map
+        self._network = network
+        self._cluster = cluster
+        self._xla = xla
+        self._metrics = metrics
         self._competing = label_map.competing if label_map else None
         any_batch = tf.TensorSpec([None, *network.spec.input_shape], network.input_dtype)
         flats = Weights(
-            [tf.TensorSpec([part.weights.size]) for part in network.parts],
-            [tf.TensorSpec([part.statistics.size]) for part in network.parts],
+            [tf.TensorSpec([segment.weights.size]) for segment in network.segments],
+            [tf.TensorSpec([segment.statistics.size]) for segment in network.segments],
         )
         signature = [flats, any_batch, tf.TensorSpec([None, *network.spec.label_shape], tf.int32)]
         self._function = (
@@ -80,7 +112,7 @@ class Evaluator:
             self._cluster.pulse.tick()
 
     def evaluate(self, weights: Weights, wants_to_stop: Callable[[], bool] = lambda: False) -> Scores | None:
-        """None if any rank wanted to stop before the end."""
+        """Returns the scores, or None if any rank wanted to stop before the end. All ranks must call it."""
         cluster = self._cluster
         results: list[_Result] = []
         spec = self._network.spec
@@ -103,13 +135,15 @@ class Evaluator:
         return self._single_label_scores(own)
 
     def _single_label_scores(self, own: list[_Result]) -> SingleLabelScores:
-        indices, labels, losses, ranks, answers, confidences = gather_results(self._cluster, own).T
+        scores = [(indices, labels, rows[:, :_SCORE_COLUMNS]) for indices, labels, rows in own]
+        indices, labels, losses, ranks, answers, confidences = gather_results(self._cluster, scores).T
         self._check_each_once(indices)
         predictions = np.where(np.isfinite(ranks), answers, 0).astype(int)
         if self._competing is not None:
             predictions = self._competing[predictions]
         predictions = np.where(np.isfinite(ranks), predictions, NO_ANSWER)
-        return SingleLabelScores(labels.astype(int), losses, ranks, predictions, confidences)
+        extra = self._user_metrics([(indices, labels, rows[:, _SCORE_COLUMNS:]) for indices, labels, rows in own])
+        return SingleLabelScores(labels.astype(int), losses, ranks, predictions, confidences, extra)
 
     def _multi_label_scores(self, own: _Answers) -> MultiLabelScores:
         cluster = self._cluster
@@ -118,7 +152,24 @@ class Evaluator:
             own.indices, own.targets, rows[:, 0], rows[:, 1], rows[:, 2:], cluster.allgather, cluster.total
         )
         self._check_each_once(scores.images.indices)
-        return scores
+        return replace(scores, user_metrics=self._user_metrics([(own.indices, own.targets, rows[:, 2:])]))
+
+    def _user_metrics(self, own: list[_Result]) -> dict[str, float | None]:
+        """Runs the user's metrics on rank 0, so that all ranks get the same values. The rows of `own` are logits."""
+        if not self._metrics:
+            return {}
+        everyone = [result for results in self._cluster.allgather(own) for result in results]
+        values = None
+        if self._cluster.rank == 0:
+            indices, labels, logits = map(np.concatenate, zip(*everyone, strict=True))
+            order = np.argsort(indices)
+            spec = self._network.spec
+            probabilities = np.zeros((len(order), spec.classes), np.float32)
+            columns = slice(None) if self._competing is None else self._competing
+            with tf.device("/CPU:0"):
+                probabilities[:, columns] = probabilities_of(logits[order], spec.multi_label)
+            values = {metric.name: metric(labels[order].astype(np.int64), probabilities) for metric in self._metrics}
+        return self._cluster.broadcast(values)
 
     def _check_each_once(self, ascending: np.ndarray) -> None:
         expected = np.concatenate([batch.indices for batch in self.data.batches])
@@ -154,4 +205,5 @@ class Evaluator:
         if self._network.spec.multi_label:
             return tf.concat([tf.stack(scores, axis=1), logits], axis=1)
         answers = tf.cast(tf.argmax(logits, axis=1), tf.float32), tf.reduce_max(tf.nn.softmax(logits), axis=1)
-        return tf.stack([*scores, *answers], axis=1)
+        columns = tf.stack([*scores, *answers], axis=1)
+        return tf.concat([columns, logits], axis=1) if self._metrics else columns

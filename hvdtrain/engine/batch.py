@@ -1,0 +1,68 @@
+"""The inputs of a training step."""
+
+from typing import Generic, NamedTuple, TypeVar
+
+import tensorflow as tf
+
+Number = TypeVar("Number")
+
+
+class Hyperparameters(NamedTuple, Generic[Number]):
+    """The settings that are inputs of the compiled step, so that they can change without compiling again."""
+
+    learning_rate: Number
+    momentum: Number
+    weight_decay: Number
+    label_smoothing: Number
+    drop_path: Number
+    dropout: Number
+    slice_size: Number  # the phase's batch_size
+
+
+def unpack_hyperparameters(vector: tf.Tensor) -> Hyperparameters[tf.Tensor]:
+    return Hyperparameters(*tf.unstack(vector))
+
+
+class Batch(NamedTuple):
+    """One rank's input for one step.
+
+    It holds everything that changes between steps, because any other copy to a GPU would make the host wait. Nothing in
+    it is an int32, which TensorFlow would keep on the host."""
+
+    inputs: tf.Tensor  # uint8 images, or float32 vectors
+    labels: tf.Tensor
+    indices: tf.Tensor  # the samples' positions in their split
+    seeds: tf.Tensor  # one for each micro-batch
+    mixes: tf.Tensor  # a row of mixup and CutMix parameters for each micro-batch
+    hyperparameters: tf.Tensor  # the fields of `Hyperparameters`
+
+
+class MicroBatch(NamedTuple):
+    """The samples that go through the model together."""
+
+    inputs: tf.Tensor
+    labels: tf.Tensor
+    seed: tf.Tensor
+    mix: tf.Tensor
+    hyperparameters: tf.Tensor
+
+
+class Share(NamedTuple):
+    """How a rank computes its share of a global batch."""
+
+    micro_batch_sizes: tuple[int, ...]
+    freeze_backbone: bool = False
+    overlap: bool = False  # whether the allreduce starts during the backward pass
+
+
+def split_batch(sizes: tuple[int, ...], batch: Batch) -> list[MicroBatch]:
+    """Cuts a batch into micro-batches by indexing. For these types, `tf.split` has no GPU kernel."""
+    micro_batches = []
+    start = 0
+    for number, size in enumerate(sizes):
+        rows = slice(start, start + size)
+        seed = batch.seeds[number]
+        mix = batch.mixes[number]
+        micro_batches.append(MicroBatch(batch.inputs[rows], batch.labels[rows], seed, mix, batch.hyperparameters))
+        start += size
+    return micro_batches

@@ -1,1 +1,0 @@
-"""The parts of a table that shape the loss and the update, made ready for the step."""

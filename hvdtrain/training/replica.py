@@ -1,0 +1,112 @@
+"""One rank's part in a job: which samples it takes, and how it computes them."""
+
+import functools
+from dataclasses import dataclass, replace
+
+import tensorflow as tf
+
+from hvdtrain.cluster.connect import Cluster
+from hvdtrain.datasets.class_matching import LabelMap
+from hvdtrain.engine.allreduce import GradientAllreduce, Votes
+from hvdtrain.engine.batch import Batch, Share
+from hvdtrain.engine.learner import Learner
+from hvdtrain.engine.step import Step
+from hvdtrain.input.evaluation_batches import EvaluationSet
+from hvdtrain.input.resources import Resources
+from hvdtrain.input.training_batches import TrainingBatches
+from hvdtrain.runs.job import Job
+from hvdtrain.strategy.micro_batches import MicroBatchRange, micro_batches_of_rank, parts_per_slice
+from hvdtrain.strategy.plan import PlannedPhase
+from hvdtrain.tasks.evaluation import Evaluator, UserMetric
+
+
+@dataclass(frozen=True)
+class PhaseExecution:
+    parts_per_slice: int
+    overlap: bool  # of the allreduce with the backward pass
+
+
+@dataclass(frozen=True, eq=False)
+class Replica:
+    """It never changes. When the job, the ranks or the memory do, a new one is made around the same `step`."""
+
+    step: Step
+    job: Job
+    cluster: Cluster
+    resources: Resources
+    allreduce: GradientAllreduce | None  # None for a rank that is alone
+    phases: tuple[PhaseExecution, ...]
+    evaluation_batch_size: int
+
+    @classmethod
+    def of(
+        cls,
+        step: Step,
+        job: Job,
+        cluster: Cluster,
+        resources: Resources,
+        overlap: bool | None = None,
+        earlier_parts: list[int] | None = None,
+    ) -> "Replica":
+        """`earlier_parts` is what `parts_per_slice` was before the run was resumed."""
+        if overlap is None:  # within a host, the allreduce is too quick to repay what cutting the backward pass costs
+            overlap = cluster.size > cluster.local_size
+        allreduce = None
+        if cluster.sharing_ranks > 1:
+            buckets = len(step.learner.network.segments)
+            allreduce = GradientAllreduce(cluster, buckets, job.plan.slices, job.table.compression == "fp16")
+        parts = parts_per_slice(job.plan, cluster.sharing_ranks, earlier_parts)
+        phases = tuple(PhaseExecution(count, overlap and allreduce is not None) for count in parts)
+        return cls(step, job, cluster, resources, allreduce, phases, job.table.eval.batch_size)
+
+    def with_phase(self, index: int, execution: PhaseExecution) -> "Replica":
+        return replace(self, phases=(*self.phases[:index], execution, *self.phases[index + 1 :]))
+
+    @property
+    def learner(self) -> Learner:
+        return self.step.learner
+
+    @property
+    def parts_per_slice(self) -> list[int]:
+        return [phase.parts_per_slice for phase in self.phases]
+
+    def micro_batches(self, phase: PlannedPhase) -> list[MicroBatchRange]:
+        parts = self.phases[phase.index].parts_per_slice
+        cluster = self.cluster
+        slices = self.job.plan.slices
+        return micro_batches_of_rank(phase.settings.batch_size, slices, parts, cluster.rank, cluster.sharing_ranks)
+
+    def share(self, phase: PlannedPhase) -> Share:
+        sizes = tuple(micro_batch.size for micro_batch in self.micro_batches(phase))
+        return Share(sizes, phase.settings.freeze_backbone, self.phases[phase.index].overlap)
+
+    def batches(self, steps: range, endless: bool = False) -> TrainingBatches:
+        micro_batches = [self.micro_batches(phase) for phase in self.job.plan.phases]
+        return TrainingBatches(self.job, micro_batches, steps, self.resources, endless)
+
+    def train_on(self, phase: PlannedPhase, batch: Batch, votes: Votes = Votes()) -> tuple[tf.Tensor, Votes]:  # noqa: B008
+        """Takes one training step. All ranks must call it."""
+        return self.step(batch, self.share(phase), self.allreduce, votes)
+
+    @functools.cached_property
+    def evaluator(self) -> Evaluator:
+        """The evaluator of the table's main set."""
+        view = self.job.table.eval.view()
+        cache_bytes = self.resources.evaluation_bytes
+        return self._evaluator(EvaluationSet(self.job.evaluation_source(), view, self.evaluation_batch_size, cache_bytes))
+
+    @functools.cached_property
+    def named_evaluators(self) -> dict[str, Evaluator]:
+        settings = self.job.table.eval.named_sets()
+        return {
+            name: self._evaluator(EvaluationSet(split, settings[name].view(), self.evaluation_batch_size), label_map)
+            for name, (split, label_map) in self.job.named_sets.items()
+        }
+
+    @property
+    def evaluators(self) -> list[Evaluator]:
+        return [self.evaluator, *self.named_evaluators.values()] if self.job.table.eval.enabled else []
+
+    def _evaluator(self, data: EvaluationSet, label_map: LabelMap | None = None) -> Evaluator:
+        metrics = [UserMetric(name) for name in self.job.table.eval.metrics]
+        return Evaluator(self.learner.network, data, self.cluster, self.learner.xla, label_map, metrics)
