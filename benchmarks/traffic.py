@@ -22,11 +22,10 @@ _STEP = """
 import sys
 from hvdtrain.cluster.connect import connect
 cluster = connect("gpu")
-from hvdtrain.engine.allreduce import Votes
-from hvdtrain.training.gpu_check import engine_without_data, made_up_batch
+from hvdtrain.training.gpu_check import replica_without_data, made_up_batch
 phase = {"epoch": [0, 1], "lr": 0.1, "batch_size": int(sys.argv[2]), "image_size": int(sys.argv[3])}
-engine = engine_without_data({"model": sys.argv[1], "phases": [phase]}, cluster)
-engine.train_on(engine.job.plan.phases[0], made_up_batch(engine), Votes())
+replica = replica_without_data({"model": sys.argv[1], "phases": [phase]}, cluster)
+replica.train_on(replica.job.plan.phases[0], made_up_batch(replica))
 """
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from hvdtrain import flags
 from hvdtrain.cluster.environment import launched_size
+from hvdtrain.engine.task import Task
 from hvdtrain.errors import InputError
 from hvdtrain.runs.options import DeviceOptions, TrainOptions
 from hvdtrain.runs.planning import PlanOptions, describe_plan
@@ -17,9 +18,8 @@ from hvdtrain.serving.options import ExportOptions, PredictOptions, ScoringOptio
 from hvdtrain.serving.sources import ModelSource
 from hvdtrain.signals import deferring_stop_signals, pass_on
 from hvdtrain.strategy.loading import load_table, table_from_values
-from hvdtrain.strategy.user_code import registering
-from hvdtrain.engine.task import Task
 from hvdtrain.strategy.overrides import Overrides
+from hvdtrain.strategy.user_code import registering
 
 Location = str | os.PathLike[str]
 Strategy = Location | Mapping[str, Any] | Sequence[Mapping[str, Any]]

@@ -21,7 +21,7 @@ FAULTS = json.loads(os.environ.get("FAULTS", "null")) or []
 _step = None
 
 
-def strike(at, step=None, engine=None):
+def strike(at, step=None, replica=None):
     for fault in FAULTS:
         wanted = (fault.get("at", "step"), fault.get("rank", launched_rank()), fault.get("step", step))
         if wanted != (at, launched_rank(), step):
@@ -38,7 +38,7 @@ def strike(at, step=None, engine=None):
             case "overflow":
                 return True
             case "drift":
-                weights = engine.state.model.trainable[0]
+                weights = replica.learner.state.model.trainable[0]
                 weights.assign(weights * 1.001)
             case name:
                 os.kill(os.getpid(), signal.Signals[name])
@@ -46,18 +46,18 @@ def strike(at, step=None, engine=None):
 
 
 def plant():
-    from hvdtrain.engine.evaluation import Evaluator
     from hvdtrain.runs import checkpoint_store
-    from hvdtrain.training.reporting.steps import StepReporter
+    from hvdtrain.tasks.evaluation import Evaluator
+    from hvdtrain.training.precise_bn import PreciseBN
     from tests import user_models
 
-    before_step, evaluate, write = StepReporter.before_step, Evaluator.evaluate, checkpoint_store.write_checkpoint
+    before_step, evaluate, write = PreciseBN.before_step, Evaluator.evaluate, checkpoint_store.write_checkpoint
 
-    def faulty_step(self, at):
+    def faulty_step(self, at, batch):
         global _step
         _step = at.step
-        strike("step", at.step, self._engine)
-        return before_step(self, at)
+        strike("step", at.step, self._replica)
+        return before_step(self, at, batch)
 
     def faulty_evaluate(*arguments):
         global _step
@@ -69,7 +69,7 @@ def plant():
         write(checkpoint, folder)
         strike("save", checkpoint.state.step)
 
-    StepReporter.before_step, Evaluator.evaluate = faulty_step, faulty_evaluate
+    PreciseBN.before_step, Evaluator.evaluate = faulty_step, faulty_evaluate
     checkpoint_store.write_checkpoint = faulty_write
     user_models.hook = lambda: _step is not None and strike("model", _step)
 

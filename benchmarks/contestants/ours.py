@@ -14,16 +14,16 @@ part, options = sys.argv[1], parse_options(sys.argv[2:])
 cluster = connect(options)
 job = open_job(table_of(options), options.data_dir)
 
-from hvdtrain.engine.allreduce import Votes  # noqa: E402
-from hvdtrain.training.startup import build_engine  # noqa: E402
+from hvdtrain.training.building import build_replica  # noqa: E402
 
-engine, phase = build_engine(job, cluster, options, None), job.plan.phases[0]
-batches, validation = engine.batches(range(job.plan.total_steps)), engine.evaluator.data
+replica, _ = build_replica(job, cluster, options, None)
+phase = job.plan.phases[0]
+batches, validation = replica.batches(range(job.plan.total_steps)), replica.evaluator.data
 batch = next(batches)
 work = {
     "input": lambda: next(batches),
     "evaluation": lambda: list(validation.read(validation.batches, 1, "/CPU:0")),
-    "bare": lambda: engine.train_on(phase, batch, Votes()),
+    "bare": lambda: replica.train_on(phase, batch),
 }[part]
 for step in itertools.count():
     work()

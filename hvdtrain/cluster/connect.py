@@ -45,7 +45,7 @@ class Cluster:
 
     @property
     def sharing_ranks(self) -> int:
-        """How many ranks divide a batch, and so which graph this one builds."""
+        """The number of ranks that share a batch. It is `size`, unless `--as_ranks` imitates a larger job."""
         return self.as_ranks or self.size
 
     @property
@@ -65,8 +65,15 @@ class Cluster:
         self.pulse.arrive()
         return self.messages.broadcast(value, root)
 
-    def total(self, values: np.ndarray) -> np.ndarray:
-        """The sum over all ranks of an array on the host. Unlike a gather, it does not grow with the ranks."""
+    def barrier(self) -> None:
+        self.allgather(None)
+
+    def any_rank(self, condition: object) -> bool:
+        """Whether the condition holds on any rank. All ranks must call it."""
+        return any(self.allgather(bool(condition)))
+
+    def allreduce_array(self, values: np.ndarray) -> np.ndarray:
+        """Returns the sum over all ranks of an array on the host. Unlike a gather, it does not grow with the ranks."""
         if self.size == 1 or not values.size:
             return values
         import tensorflow as tf
@@ -76,7 +83,7 @@ class Cluster:
             return self.allreduce(tf.constant(values), "total").numpy()
 
     def allreduce(self, tensor: Any, name: str) -> Any:
-        """The sum over all ranks. Ranks match tensors by `name`, whatever graph each is in."""
+        """Returns the sum over all ranks. Ranks match tensors by `name`, whatever graph each is in."""
         if not self.has_horovod:
             return tensor
         from horovod.tensorflow import mpi_ops
@@ -85,7 +92,7 @@ class Cluster:
         return mpi_ops._allreduce(tensor, name=name, op=mpi_ops.Sum, ignore_name_scope=True)
 
     def nccl_transport(self) -> tuple[str, str | None]:
-        """After an allreduce, on all ranks together: what carried it, if NCCL did, and a warning if that is slow."""
+        """Returns what carried NCCL's last allreduce, and a warning if that is slow. All ranks must call it."""
         if self.size == 1 or not self.device.is_gpu:
             return "", None
         routes, hosts = zip(

@@ -80,7 +80,7 @@ class Watchdog:
             self._thread.join()
             self._end(self._describe(error), speak=True)  # only if the thread itself has failed
         if error is None:
-            self._cluster.allgather(None)  # nobody leaves while another may still fail
+            self._cluster.barrier()  # nobody leaves while another may still fail
         self._leaving.set()
         self._thread.join()
         for key in list(self._selector.get_map().values()):

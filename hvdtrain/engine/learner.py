@@ -64,7 +64,9 @@ class Weights(NamedTuple):
 class State:
     """Every tensor that training changes. All ranks hold the same values."""
 
-    def __init__(self, network: Network, optimizer: Optimizer, scaling: LossScale, tensors: Mapping[str, np.ndarray]) -> None:
+    def __init__(
+        self, network: Network, optimizer: Optimizer, scaling: LossScale, tensors: Mapping[str, np.ndarray]
+    ) -> None:
         """`tensors` are a checkpoint's, or only the `model/` group for a new run."""
 
         def group(name: str) -> dict[str, np.ndarray]:
@@ -78,9 +80,7 @@ class State:
         self.model = Weights.of(network, group("model") | group(f"{MOVING}model"))
         average = group("ema") | group(f"{MOVING}ema") or group("model")
         self.ema = Weights.of(network, average) if optimizer.ema is not None else None
-        self.slots = {
-            name: [slot(name, segment.weights) for segment in network.segments] for name in optimizer.slots
-        }
+        self.slots = {name: [slot(name, segment.weights) for segment in network.segments] for name in optimizer.slots}
         counters = group("counters")
         self.counters = {name: _variable(np.int64(counters.get(name, 0))) for name in _COUNTERS}
         if self.ema is not None:  # a run that was stored before averages warmed up goes on as it began

@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from hvdtrain.engine.buckets import Layout, cut_model, join
 from hvdtrain.errors import InputError
-from hvdtrain.models.structure import block_numbers, is_kernel
 from hvdtrain.models.residual import HEAD_DROPOUT
 from hvdtrain.models.spec import ModelSpec
+from hvdtrain.models.structure import block_numbers, is_kernel
 from hvdtrain.models.tensors import head_of, named_variables, walk
 
 _NORMALISATION_LAYERS = (
@@ -106,7 +106,7 @@ class Network:
         spec: ModelSpec,
         bucket_bytes: float = math.inf,
         separate_head: bool = False,
-        groups: WeightGroups = WeightGroups(),  # noqa: B008 (it is frozen)
+        groups: WeightGroups = WeightGroups(),
     ) -> None:
         self.spec = spec
         self.input_dtype = tf.uint8 if spec.takes_images else tf.float32

@@ -1,5 +1,6 @@
 """Keeps the host one step ahead of the device: far enough that a GPU never idles, and no further."""
 
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -9,23 +10,27 @@ StepMetrics = dict[str, float]
 
 
 class Pacer:
-    """Fetches each step's metrics in another thread, and hands them over once the next step has been queued."""
+    """Fetches each step's metrics in another thread, so that the host can queue the next step meanwhile."""
 
     def __init__(self, metric_names: Sequence[str]) -> None:
         self._names = metric_names
         self._thread = ThreadPoolExecutor(1, "metrics")
-        self._latest: Future[StepMetrics] | None = None
+        self._fetching: deque[Future[StepMetrics]] = deque()
+        self._finished: list[StepMetrics] = []
 
-    def follow(self, result: tf.Tensor) -> StepMetrics | None:
-        """Starts to fetch a step's result, and returns the metrics of the step before."""
-        previous = self._latest
-        self._latest = self._thread.submit(self._fetch, result)
-        return previous.result() if previous else None
+    def add(self, result: tf.Tensor) -> None:
+        self._fetching.append(self._thread.submit(self._fetch, result))
 
-    def catch_up(self) -> StepMetrics:
-        """Returns the metrics of the latest step. This waits for the device, which is then idle."""
-        assert self._latest is not None
-        return self._latest.result()
+    def wait(self, leaving: int = 0) -> None:
+        """Waits until the device has finished all steps but the last `leaving`."""
+        while len(self._fetching) > leaving:
+            self._finished.append(self._fetching.popleft().result())
+
+    def take_finished(self) -> list[StepMetrics]:
+        """Returns the metrics of the steps that have been waited for since the last call."""
+        finished = self._finished
+        self._finished = []
+        return finished
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)

@@ -176,8 +176,12 @@ def update(learner: Learner, sums: Sums, hyperparameter_vector: tf.Tensor) -> tf
     counters["good_in_a_row"].assign(good * (counters["good_in_a_row"] + 1))
     counters["skipped_in_a_row"].assign((1 - good) * (counters["skipped_in_a_row"] + 1))
     counters["skipped"].assign_add(1 - good)
-    state.loss_scale.assign(learner.scaling.after(state.loss_scale.read_value(), counters["good_in_a_row"].read_value()))
-    return join([loss, metrics, grad_norm, l2_penalty, state.loss_scale, counters["skipped"], counters["skipped_in_a_row"]])
+    state.loss_scale.assign(
+        learner.scaling.after(state.loss_scale.read_value(), counters["good_in_a_row"].read_value())
+    )
+    return join(
+        [loss, metrics, grad_norm, l2_penalty, state.loss_scale, counters["skipped"], counters["skipped_in_a_row"]]
+    )
 
 
 def _squared_norm(vectors: list[tf.Tensor]) -> tf.Tensor:

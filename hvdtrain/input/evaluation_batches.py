@@ -39,7 +39,10 @@ class PlannedBatch:
 class EvaluationSet:
     def __init__(self, source: Split | Synthetic, view: View, batch_size: int, cache_bytes: float = 0) -> None:
         """Batches that have been read are kept for the next time, as far as `cache_bytes` go."""
-        self.source, self._view, self._room = source, view, cache_bytes
+        self.source = source
+        self.keeps_images = cache_bytes > 0
+        self._view = view
+        self._room = cache_bytes
         self._kept: dict[PlannedBatch, np.ndarray] = {}
         self.batch_size = batch_size
         groups: dict[tuple[int, ...], np.ndarray]

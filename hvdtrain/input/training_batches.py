@@ -108,7 +108,7 @@ class TrainingBatches:
         else:
             inputs, tasks = self._start_loading(at, samples)
             labels = split.targets(samples.indices)
-        numbers = step_numbers(table, at, self._micro_batches[at.phase.index])
+        numbers = step_inputs(table, at, self._micro_batches[at.phase.index])
         orders = _NO_ORDERS
         if self._resources.device_augments:
             orders = device_effects.orders(at.phase.settings, samples.effects)
@@ -125,7 +125,7 @@ class TrainingBatches:
         return images, [self._workers.submit(task) for task in tasks]
 
 
-def step_numbers(table: Table, at: PlannedStep, micro_batches: Sequence[MicroBatchRange]) -> list[np.ndarray]:
+def step_inputs(table: Table, at: PlannedStep, micro_batches: Sequence[MicroBatchRange]) -> list[np.ndarray]:
     """Returns the `seeds`, `mixes` and `hyperparameters` of a batch."""
     phase = at.phase.settings
     seeds = [key(table.seed, Stream.MODEL, at.step, it.offset) >> np.uint64(33) for it in micro_batches]

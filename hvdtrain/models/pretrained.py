@@ -19,9 +19,9 @@ from hvdtrain.models.tensors import check_fit, head_of, tensors_of
 from hvdtrain.runs.checkpoint import Checkpoint
 from hvdtrain.runs.checkpoint_store import open_checkpoints
 from hvdtrain.strategy.loading import stored_table
-from hvdtrain.strategy.user_code import require_named_by_user
 from hvdtrain.strategy.model_names import FROM_WEIGHTS, is_keras_source
 from hvdtrain.strategy.table import View
+from hvdtrain.strategy.user_code import require_named_by_user
 from hvdtrain.terminal import say
 
 

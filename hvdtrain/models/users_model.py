@@ -1,11 +1,7 @@
 """The model that a user's `module:function` returns."""
 
-import importlib
 import inspect
-import sys
 from contextlib import suppress
-from importlib.machinery import PathFinder
-from pathlib import Path
 from types import MethodType
 
 import keras

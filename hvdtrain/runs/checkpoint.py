@@ -27,6 +27,12 @@ class DamagedCheckpoint(InputError):
 
 
 @dataclass
+class ShippedTable:
+    name: str
+    values: dict[str, Any]  # as its file had them when the run began, before any flag
+
+
+@dataclass
 class RunState:
     """All of a run but its tensors."""
 
@@ -42,6 +48,7 @@ class RunState:
     evaluation: dict[str, Any] | None = None  # the latest
     best: dict[str, Any] | None = None
     worst_classes: list[dict[str, Any]] = field(default_factory=list)
+    shipped_table: ShippedTable | None = None  # if the run follows one
 
     @property
     def is_best(self) -> bool:

@@ -1,13 +1,47 @@
-"""Whether a job may continue from a checkpoint."""
+"""Which table a resumed run follows, and whether a job may continue from a checkpoint."""
 
 from pathlib import Path
 
 from hvdtrain.errors import InputError
-from hvdtrain.runs.checkpoint import RunState
+from hvdtrain.runs.checkpoint import RunState, ShippedTable
 from hvdtrain.runs.job import Job
 from hvdtrain.strategy.changes import changes_to_the_past
-from hvdtrain.strategy.loading import stored_table
+from hvdtrain.strategy.loading import build_table, load_table, shipped_tables, stored_table
+from hvdtrain.strategy.overrides import Overrides, as_the_run_began, override, settle_ranks
 from hvdtrain.strategy.plan import Plan
+from hvdtrain.strategy.syntax import Document
+from hvdtrain.strategy.table import Table
+
+
+def shipped_table_of(table: Table) -> ShippedTable | None:
+    """Returns the shipped table that `table` was loaded from, if it was."""
+    for name, path in shipped_tables().items():
+        if Path(table.source_name).resolve() == path.resolve():
+            return ShippedTable(name, load_table(path).source_values)
+    return None
+
+
+def table_to_resume(
+    table: Table, flags: Overrides, state: RunState, started_with: str | None
+) -> tuple[Table, ShippedTable | None]:
+    """Returns the table that a resumed run follows, and the shipped table that it comes from.
+
+    A shipped table may change between releases, so a run that began from one goes on with the version that it stored.
+    `started_with` is the `--strategy` in the run's log, for checkpoints that do not name their shipped table."""
+    stored = stored_table(state.table)
+
+    def settled(table: Table) -> Table:
+        return as_the_run_began(settle_ranks(table, stored.ranks or 1, flags.num_gpus, stored.ranks), stored)
+
+    if not (today := shipped_table_of(table)):
+        return settled(table), None
+    began = state.shipped_table
+    was_started_with_it = Path(started_with or "").stem.replace("_", "-") == today.name
+    if began is None and was_started_with_it and settled(table).to_json() != stored.to_json():
+        began = ShippedTable(today.name, stored.to_json())
+    if began is None or began.name != today.name or began == today:
+        return settled(table), today
+    return settled(override(build_table(Document(table.source_name, began.values)), flags)), began
 
 
 def stored_plan(state: RunState) -> Plan:
@@ -23,7 +57,9 @@ def stored_plan(state: RunState) -> Plan:
 def check_can_resume(job: Job, state: RunState, log_dir: Path, has_diverged: bool) -> list[str]:
     """Returns the changes that are allowed only because the run has diverged."""
     old = stored_plan(state)
-    changes = _changes_to_data(job, state, old) + changes_to_the_past(old, job.plan, state.step, has_diverged, job.is_multi_label)
+    changes = _changes_to_data(job, state, old) + changes_to_the_past(
+        old, job.plan, state.step, has_diverged, job.is_multi_label
+    )
     if changes:
         raise InputError(
             f"{log_dir} holds a run at step {state.step}, which this command would change:\n"

@@ -13,6 +13,7 @@ from hvdtrain.runs.records import read_records
 Record = dict[str, Any]
 
 _ALSO_SCORED = "  also scored, "
+_START = re.compile(r"^hvdtrain \S+: (.+) on \d+ rank", re.MULTILINE)
 _LOGGED_STEP = re.compile(r"Log @(train|eval): .*?steps?@ *(\d+)")
 
 
@@ -48,6 +49,12 @@ def other_scores(evaluation: Record) -> list[str]:
         for name, it in others.items()
         if it
     ]
+
+
+def logged_strategy(folder: RunFolder) -> str | None:
+    """Returns the `--strategy` of the run's latest start."""
+    text = folder.text_log.read_text(errors="replace") if folder.text_log.exists() else ""
+    return next(reversed(_START.findall(text)), None)
 
 
 def rewind_logs(folder: RunFolder, tail: list[Record]) -> None:

@@ -82,7 +82,10 @@ class TrainOptions(JobOptions):
     clear_log: bool = _main(False, switch, None, "first delete what hvdtrain wrote in --log_dir")
     clear_once: str | None = _main(None, str, "NAME", "--clear_log acts once for all starts with this name")
 
-    display_every: int | None = _logs(100, _COUNT, "STEPS", "print and log a step (default: {default})")
+    display_every: int | None = _logs(100, _COUNT, "STEPS", "print every nth step (default: {default})")
+    log_every: int | None = _logs(
+        None, _COUNT, "STEPS", "write every nth step to the logs and the tracker (default: --display_every)"
+    )
     save_summary_steps: int = _logs(1000, _COUNT, "STEPS", "add a step to TensorBoard (default: {default})")
     save_checkpoints_steps: int = _logs(1000, _COUNT, "STEPS", "default: {default}")
     save_checkpoints_minutes: float = _logs(10, _AMOUNT, "X", "default: {default}; 0: never")

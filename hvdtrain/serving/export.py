@@ -9,7 +9,6 @@ from typing import TypeVar
 import tensorflow as tf
 
 from hvdtrain.datasets.imagenet import display_name
-from hvdtrain.engine.objective import class_logits, probabilities_of
 from hvdtrain.errors import InputError
 from hvdtrain.models.keras_files import Standalone
 from hvdtrain.models.pretrained import Pretrained
@@ -18,6 +17,7 @@ from hvdtrain.serving.preprocessing import PREPROCESSING_FILE, as_evaluated, pre
 from hvdtrain.serving.staging import staging_folder
 from hvdtrain.stores.path import StorePath
 from hvdtrain.stores.transfers import written_through_disk
+from hvdtrain.tasks.classification import class_logits, probabilities_of
 
 Folder = TypeVar("Folder", bound=Path)
 

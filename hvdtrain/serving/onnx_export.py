@@ -12,13 +12,13 @@ import tf2onnx
 from tf2onnx.handler import tf_op
 
 from hvdtrain.atomic import write_atomically
-from hvdtrain.engine.objective import class_logits, probabilities_of
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.models.keras_files import Standalone
 from hvdtrain.models.pretrained import Pretrained
 from hvdtrain.serving.preprocessing import PREPROCESSING_FILE, preprocessing_text, shown_shape, shown_sizes
 from hvdtrain.serving.staging import staging_folder
 from hvdtrain.stores.path import StorePath
+from hvdtrain.tasks.classification import class_logits, probabilities_of
 
 MODEL = "model.onnx"
 _OPSET = 17

@@ -10,20 +10,23 @@ import tensorflow as tf
 
 from hvdtrain.datasets.imagenet import display_name
 from hvdtrain.datasets.images import UnreadableImage, decode_rgb
+from hvdtrain.engine import kernels
+from hvdtrain.engine.learner import Weights
 from hvdtrain.engine.network import Network
-from hvdtrain.engine.objective import class_logits, probabilities_of
-from hvdtrain.engine.state import Weights
 from hvdtrain.errors import InputError
 from hvdtrain.models.pretrained import Pretrained
 from hvdtrain.models.registry import build_model
 from hvdtrain.serving.preprocessing import as_evaluated, shown_shape
+from hvdtrain.tasks.classification import class_logits, probabilities_of
 
 
 def predict(trained: Pretrained, files: Sequence[Path], top_k: int, batch_size: int) -> Iterator[dict[str, Any]]:
     """For each file, its `predictions` or, if it cannot be read, an `error`."""
     if not trained.spec.takes_images:
         raise InputError(f"{trained.source}: this model takes vectors, not images.")
-    network = Network(build_model(trained.spec), trained.spec)
+    model = build_model(trained.spec)
+    kernels.install(model, trained.spec.name)
+    network = Network(model, trained.spec)
     weights, view = Weights.of(network, trained.tensors), trained.view
 
     @tf.function(input_signature=[tf.TensorSpec([None, None, 3], tf.uint8)], autograph=False)

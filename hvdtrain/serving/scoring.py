@@ -1,7 +1,7 @@
 """`hvdtrain eval`: scores checkpoints or pretrained weights, on any number of ranks."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,10 +13,9 @@ from hvdtrain.datasets.paths import require_existing, some_of
 from hvdtrain.datasets.shards.downloads import download
 from hvdtrain.datasets.shards.fetching import open_folder
 from hvdtrain.datasets.shards.splits import Split, open_split
-from hvdtrain.engine.evaluation import Evaluator
-from hvdtrain.engine.execution import Execution
+from hvdtrain.engine import kernels
+from hvdtrain.engine.learner import Weights
 from hvdtrain.engine.network import Network
-from hvdtrain.engine.state import Weights
 from hvdtrain.errors import InputError
 from hvdtrain.input.evaluation_batches import EvaluationSet
 from hvdtrain.locations import user_path
@@ -33,6 +32,8 @@ from hvdtrain.serving.preprocessing import shown_shape
 from hvdtrain.stores.path import StorePath
 from hvdtrain.strategy.loading import stored_table
 from hvdtrain.strategy.table import Synthetic
+from hvdtrain.strategy.user_code import TRUSTED_CODE, is_trusted
+from hvdtrain.tasks.evaluation import Evaluator, UserMetric
 from hvdtrain.terminal import say, warn
 
 _PRETRAINED_BATCH = 32
@@ -114,10 +115,22 @@ def _prepare(
         with cluster.pulse.doing("fetching the data", slow=True):
             download([source] if cluster.local_rank == 0 else [], cluster.pulse.tick)
         spec = replace(spec, input_shape=shown_shape(view))
-    execution = Execution.for_scoring(cluster.device, table, trained.precision, options.precision)
-    network = Network(build_model(spec, execution.precision), spec)
+    is_gpu = cluster.device.is_gpu
+    usual = "fp32" if trained.precision == "fp16" and not is_gpu else trained.precision  # fp16 is slow on a CPU
+    model = build_model(spec, options.precision or usual)
+    kernels.install(model, spec.name)
+    network = Network(model, spec)
     data = EvaluationSet(source, view, options.batch_size or (table.eval.batch_size if table else _PRETRAINED_BATCH))
-    return network, Evaluator(network, data, cluster, execution.xla, label_map)
+    xla = is_gpu and not (table and table.xla is False)
+    metrics = _trusted_metrics(table.eval.metrics if table else (), speaks=cluster.rank == 0)
+    return network, Evaluator(network, data, cluster, xla, label_map, metrics)
+
+
+def _trusted_metrics(names: Sequence[str], speaks: bool) -> list[UserMetric]:
+    """Returns those of a run's own metrics that the user has named. Importing the others would let data run code."""
+    if speaks and (others := [name for name in names if not is_trusted(name)]):
+        say(f"Leaving out the run's own metrics {some_of(others)}. If you trust that code, name it in {TRUSTED_CODE}.")
+    return [UserMetric(name) for name in names if is_trusted(name)]
 
 
 def _require_split(data_dir: Path, folder: str, prefix: str) -> None:

@@ -11,8 +11,8 @@ from hvdtrain.flags import flag_group, switch
 from hvdtrain.models.spec import ModelSpec
 from hvdtrain.runs.checkpoint import RunState
 from hvdtrain.runs.checkpoint_store import open_checkpoints
-from hvdtrain.strategy.user_code import require_named_by_user
 from hvdtrain.strategy.model_names import canonical_name, is_keras_source
+from hvdtrain.strategy.user_code import require_named_by_user
 
 if TYPE_CHECKING:
     from hvdtrain.models.pretrained import Pretrained

@@ -10,7 +10,9 @@ _FREE_KEYS = {"format", "phases", "eval", "precision", "loss_scale", "xla", "com
 _SCHEDULE_KEYS = {"epoch", "lr", "lr_method", "lr_power", "lr_span", "momentum"}
 
 
-def changes_to_the_past(old: Plan, new: Plan, steps_done: int, has_diverged: bool = False, is_multi_label: bool = False) -> list[str]:
+def changes_to_the_past(
+    old: Plan, new: Plan, steps_done: int, has_diverged: bool = False, is_multi_label: bool = False
+) -> list[str]:
     """The differences that would have altered one of the first `steps_done` steps.
 
     A run that has diverged cannot go on as it was, so it may take other rates and another clip_norm.

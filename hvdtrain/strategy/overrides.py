@@ -2,17 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from hvdtrain.errors import InputError
 from hvdtrain.flags import OneOf, assignments, at_least, flag_group, number, switch
-from hvdtrain.locations import pipelines_dir
 from hvdtrain.strategy.assignments import with_assignments
 from hvdtrain.strategy.loading import build_table, checked_table, load_table
 from hvdtrain.strategy.model_names import FROM_WEIGHTS, names_its_model
 from hvdtrain.strategy.syntax import Document
-from hvdtrain.strategy.table import DEFAULT_TABLE, Phase, Table, View
+from hvdtrain.strategy.table import DEFAULT_TABLE, Table, View
 
 _TABLE_KEY_OF_FLAG = {
     "seed": "seed",
@@ -123,7 +121,6 @@ def with_model_of_weights(table: Table, model: str, view: View) -> Table:
 
 def as_the_run_began(table: Table, stored: Table) -> Table:
     """Gives a resumed run the defaults that it began with. Its evaluation crop stays while the training crop does."""
-    table = _as_shipped_then(table, stored)
     former: dict[str, Any] = {} if table.states("bn_statistics") else {"bn_statistics": stored.bn_statistics}
     if table.phases[-1].matching_crop() == stored.phases[-1].matching_crop():
         former["eval"] = _evaluation_with_defaults(table, stored.eval.model_dump(include={"crop", "crop_fraction"}))
@@ -132,22 +129,6 @@ def as_the_run_began(table: Table, stored: Table) -> Table:
 
 def _evaluation_with_defaults(table: Table, defaults: dict[str, Any]) -> dict[str, Any]:
     return table.to_json()["eval"] | {key: value for key, value in defaults.items() if not table.states("eval", key)}
-
-
-def _as_shipped_then(table: Table, stored: Table) -> Table:
-    """A run of a shipped table that has since been corrected goes on in the former way, under the same name."""
-    path = Path(table._document.name).resolve()
-    if path.parent != pipelines_dir().resolve():
-        return table
-    former: dict[str, Any] = {}
-    if [{phase.crop_canvas for phase in it.phases} for it in (stored, table)] == [{"image"}, {"square"}]:
-        crop = {key: Phase.model_fields[key].default for key in ("crop_canvas", "crop_area")}
-        former["phases"] = [phase | crop for phase in table.to_json()["phases"]]
-    if path.stem == "mobilenet-embedding" and stored.std is not None and table.std is None:
-        former |= {"mean": stored.mean, "std": stored.std}
-        if stored.pretrained == "keras" and table.pretrained == load_table(path.stem).pretrained:
-            former["pretrained"] = "keras"
-    return _changed(table, "the run's start", former) if former else table
 
 
 def _changed(table: Table, cause: str, changes: dict[str, Any]) -> Table:

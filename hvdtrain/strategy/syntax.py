@@ -92,7 +92,10 @@ class _NotALiteral(InputError):
 
 def key_spelling(key: str, within: KeyPath) -> str:
     """Our keys may be typed in any case, with `-` or spaces. A model's options and users' names stay as they are."""
-    is_ours = within[:1] not in (("model_options",), ("task_options",), ("class_weights",)) and within != ("eval", "sets")
+    is_ours = within[:1] not in (("model_options",), ("task_options",), ("class_weights",)) and within != (
+        "eval",
+        "sets",
+    )
     return re.sub(r"[-\s]+", "_", key.strip().lower()) if is_ours else key
 
 

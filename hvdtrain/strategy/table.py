@@ -297,6 +297,15 @@ class Table(Section):
             )
         return _one_of(name, list(OPTIMIZERS))
 
+    @property
+    def source_name(self) -> str:
+        return self._document.name
+
+    @property
+    def source_values(self) -> dict[str, Any]:
+        """The keys that the table's file gives, without defaults."""
+        return self._document.value
+
     def precision_on(self, is_gpu: bool) -> Precision:
         return self.precision or ("fp16" if is_gpu else "fp32")
 
@@ -306,7 +315,9 @@ class Table(Section):
 
     def user_code(self) -> dict[tuple[str, str], KeyPath]:
         """Returns the role and the name of all code of the user's, each with the key that first names it."""
-        named: list[tuple[str, str | None, KeyPath]] = [(key, getattr(self, key), (key,)) for key in ("model", "task", "loss")]
+        named: list[tuple[str, str | None, KeyPath]] = [
+            (key, getattr(self, key), (key,)) for key in ("model", "task", "loss")
+        ]
         named += [("augment", phase.augment, ("phases", index, "augment")) for index, phase in enumerate(self.phases)]
         named += [("metric", name, ("eval", "metrics")) for name in self.eval.metrics]
         return {(role, name): path for role, name, path in reversed(named) if name and ":" in name}

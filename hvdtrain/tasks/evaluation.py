@@ -10,15 +10,15 @@ import tensorflow as tf
 from hvdtrain.cluster.connect import Cluster
 from hvdtrain.compiling import compiled
 from hvdtrain.datasets.class_matching import LabelMap
-from hvdtrain.engine.network import Network
 from hvdtrain.engine.learner import Weights
+from hvdtrain.engine.network import Network
 from hvdtrain.errors import InputError
-from hvdtrain.strategy import user_code
-from hvdtrain.tasks.classification import class_logits, cross_entropy, label_ranks, probabilities_of
 from hvdtrain.input.evaluation_batches import EvaluationSet, PlannedBatch
 from hvdtrain.metrics.findings import Scores
 from hvdtrain.metrics.multi_label import MultiLabelScores, score_multi_label
 from hvdtrain.metrics.single_label import NO_ANSWER, SingleLabelScores
+from hvdtrain.strategy import user_code
+from hvdtrain.tasks.classification import class_logits, cross_entropy, label_ranks, probabilities_of
 
 _BATCHES_BETWEEN_STOP_CHECKS = 4
 _SCORE_COLUMNS = 4  # of a single-label row: the loss, the rank, the answer and its confidence. Logits may follow
@@ -100,28 +100,34 @@ class Evaluator:
         """What to add to the scores of a test set over whose classes alone the model is judged."""
         return {"subset": self.label_map.subset} if self.label_map and self.label_map.subset else {}
 
-    @property
-    def _own(self) -> list[PlannedBatch]:
-        return self.data.batches[self._cluster.rank :: self._cluster.size]
-
     def warm_up(self, weights: Weights) -> None:
-        for shape in {batch.sample_shape for batch in self._own}:
-            size = max(len(batch.indices) for batch in self._own if batch.sample_shape == shape)
+        own = self.data.batches[self._cluster.rank :: self._cluster.size]
+        for shape in {batch.sample_shape for batch in own}:
+            size = max(len(batch.indices) for batch in own if batch.sample_shape == shape)
             inputs = tf.zeros((size, *shape), self._network.input_dtype)
             self._run(weights, inputs, np.zeros((size, *self._network.spec.label_shape), np.int32)).numpy()
             self._cluster.pulse.tick()
 
-    def evaluate(self, weights: Weights, wants_to_stop: Callable[[], bool] = lambda: False) -> Scores | None:
-        """Returns the scores, or None if any rank wanted to stop before the end. All ranks must call it."""
+    def evaluate(
+        self,
+        weights: Weights,
+        wants_to_stop: Callable[[], bool] = lambda: False,
+        batches: list[PlannedBatch] | None = None,
+    ) -> Scores | None:
+        """Returns the scores, or None if any rank wanted to stop before the end. All ranks must call it.
+
+        `batches` are some of the set's, to score in place of all."""
         cluster = self._cluster
+        planned = batches or self.data.batches
+        own = planned[cluster.rank :: cluster.size]
         results: list[_Result] = []
         spec = self._network.spec
-        answers = _Answers(sum(len(it.indices) for it in self._own), spec.classes) if spec.multi_label else None
-        batches = self.data.read(self._own, cluster.device.cores, cluster.device.name)
-        for turn in range(math.ceil(len(self.data.batches) / cluster.size)):
-            if turn % _BATCHES_BETWEEN_STOP_CHECKS == 0 and any(cluster.allgather(wants_to_stop())):
+        answers = _Answers(sum(len(it.indices) for it in own), spec.classes) if spec.multi_label else None
+        reading = self.data.read(own, cluster.device.cores, cluster.device.name)
+        for turn in range(math.ceil(len(planned) / cluster.size)):
+            if turn % _BATCHES_BETWEEN_STOP_CHECKS == 0 and cluster.any_rank(wants_to_stop()):
                 return None
-            if batch := next(batches, None):
+            if batch := next(reading, None):
                 labels = self._as_models(batch.labels)
                 results.append((batch.indices, labels, self._run(weights, batch.inputs, labels)))
             if answers and len(results) > 1:  # the device works on the latest batch meanwhile
@@ -130,14 +136,14 @@ class Evaluator:
         if answers:
             for result in results:
                 answers.add(*result)
-            return self._multi_label_scores(answers)
-        own = [(indices, labels, np.asarray(rows)[: len(labels)]) for indices, labels, rows in results]
-        return self._single_label_scores(own)
+            return self._multi_label_scores(answers, planned)
+        unpadded = [(indices, labels, np.asarray(rows)[: len(labels)]) for indices, labels, rows in results]
+        return self._single_label_scores(unpadded, planned)
 
-    def _single_label_scores(self, own: list[_Result]) -> SingleLabelScores:
+    def _single_label_scores(self, own: list[_Result], planned: list[PlannedBatch]) -> SingleLabelScores:
         scores = [(indices, labels, rows[:, :_SCORE_COLUMNS]) for indices, labels, rows in own]
         indices, labels, losses, ranks, answers, confidences = gather_results(self._cluster, scores).T
-        self._check_each_once(indices)
+        _check_each_once(indices, planned)
         predictions = np.where(np.isfinite(ranks), answers, 0).astype(int)
         if self._competing is not None:
             predictions = self._competing[predictions]
@@ -145,13 +151,13 @@ class Evaluator:
         extra = self._user_metrics([(indices, labels, rows[:, _SCORE_COLUMNS:]) for indices, labels, rows in own])
         return SingleLabelScores(labels.astype(int), losses, ranks, predictions, confidences, extra)
 
-    def _multi_label_scores(self, own: _Answers) -> MultiLabelScores:
+    def _multi_label_scores(self, own: _Answers, planned: list[PlannedBatch]) -> MultiLabelScores:
         cluster = self._cluster
         rows = own.rows
         scores = score_multi_label(
-            own.indices, own.targets, rows[:, 0], rows[:, 1], rows[:, 2:], cluster.allgather, cluster.total
+            own.indices, own.targets, rows[:, 0], rows[:, 1], rows[:, 2:], cluster.allgather, cluster.allreduce_array
         )
-        self._check_each_once(scores.images.indices)
+        _check_each_once(scores.images.indices, planned)
         return replace(scores, user_metrics=self._user_metrics([(own.indices, own.targets, rows[:, 2:])]))
 
     def _user_metrics(self, own: list[_Result]) -> dict[str, float | None]:
@@ -170,11 +176,6 @@ class Evaluator:
                 probabilities[:, columns] = probabilities_of(logits[order], spec.multi_label)
             values = {metric.name: metric(labels[order].astype(np.int64), probabilities) for metric in self._metrics}
         return self._cluster.broadcast(values)
-
-    def _check_each_once(self, ascending: np.ndarray) -> None:
-        expected = np.concatenate([batch.indices for batch in self.data.batches])
-        if not np.array_equal(ascending, np.sort(expected)):
-            raise RuntimeError(f"evaluation did not see each of the {len(expected)} images exactly once")
 
     def _as_models(self, labels: np.ndarray) -> np.ndarray:
         """The data's labels in the model's order and form."""
@@ -207,3 +208,9 @@ class Evaluator:
         answers = tf.cast(tf.argmax(logits, axis=1), tf.float32), tf.reduce_max(tf.nn.softmax(logits), axis=1)
         columns = tf.stack([*scores, *answers], axis=1)
         return tf.concat([columns, logits], axis=1) if self._metrics else columns
+
+
+def _check_each_once(ascending: np.ndarray, planned: list[PlannedBatch]) -> None:
+    expected = np.concatenate([batch.indices for batch in planned])
+    if not np.array_equal(ascending, np.sort(expected)):
+        raise RuntimeError(f"evaluation did not see each of the {len(expected)} images exactly once")

@@ -37,7 +37,9 @@ class UserTask(Task):
         with user_code.blaming("task", name):
             self.own = found if isinstance(found, Task) else found(classes, **options)
         if not isinstance(self.own, Task):
-            raise InputError(f"task {name}: gave a {type(self.own).__name__}. It should be a subclass of hvdtrain.Task.")
+            raise InputError(
+                f"task {name}: gave a {type(self.own).__name__}. It should be a subclass of hvdtrain.Task."
+            )
 
     def frozen_outputs(self, batch: MicroBatch) -> list[tf.Tensor]:
         return list(self.own.frozen_outputs(batch))
@@ -118,7 +120,9 @@ def _task_trial(
         shapes = {"the loss's gradient": tuple(logits.shape), "the model's input": inputs.shape}
         for what, values in results.items():
             if np.shape(values) != (wanted := shapes.get(what, (_SAMPLES,))):
-                raise InputError(f"{title}: for {_SAMPLES} samples, {what} has the shape {np.shape(values)}, not {wanted}.")
+                raise InputError(
+                    f"{title}: for {_SAMPLES} samples, {what} has the shape {np.shape(values)}, not {wanted}."
+                )
             if not np.isfinite(values).all():
                 raise InputError(f"{title}: {what} is NaN or infinite for ordinary logits.")
         if results["the loss"].dtype != np.float32:

@@ -12,6 +12,7 @@ from hvdtrain.version import VERSION
 # Flags that decide when the ranks meet.
 _SHARED_FLAGS = (
     "bucket_mb",
+    "log_every",
     "log_samples",
     "max_steps",
     "overlap",

@@ -5,18 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.engine.engine import Engine
+from hvdtrain.engine.learner import LossScale
 from hvdtrain.runs.checkpoint_store import CheckpointStore
+from hvdtrain.strategy.plan import Plan
 
 _MAX_SKIPPED_IN_A_ROW = 20  # enough for a dynamic scale to fall from its start to 1
-_GENTLER = "Lower the rate, warm up for longer or set clip_norm, and run the command again, without --clear_log."
+_GENTLER = (
+    "Lower the learning rate, warm up for longer or set clip_norm, and run the command again, without --clear_log."
+)
 
 
 class Diverged(Exception):
     def __init__(self, cause: str, advice: str = _GENTLER, ruined_at: int | None = None) -> None:
         """`ruined_at` is the first step whose weights are to blame."""
         super().__init__(cause)
-        self._advice, self._ruined_at = advice, ruined_at
+        self._advice = advice
+        self._ruined_at = ruined_at
 
     def explain(self, checkpoints: CheckpointStore) -> str:
         saved = checkpoints.describe()
@@ -25,22 +29,21 @@ class Diverged(Exception):
         return f"{self} {saved} {self._advice}"
 
 
-def check_steps(engine: Engine, steps_done: int, skipped: int) -> None:
-    """`skipped` is how many of those steps were skipped in a row at the end."""
-    if skipped < min(_MAX_SKIPPED_IN_A_ROW, engine.job.plan.total_steps):
+def check_steps(plan: Plan, scaling: LossScale, scale: float, steps_done: int, skipped: int) -> None:
+    """Raises if too many steps were skipped in a row. `skipped` counts those at the end of `steps_done`."""
+    if skipped < min(_MAX_SKIPPED_IN_A_ROW, plan.total_steps):
         return
-    scale = float(engine.state.loss_scale.numpy())
-    if engine.execution.scaling.is_dynamic and scale > 1 and steps_done < engine.job.plan.total_steps:
-        return  # still on its way down
+    if scaling.is_dynamic and scale > 1 and steps_done < plan.total_steps:
+        return  # the scale is still on its way down
     cause = (
         f"the loss or its gradients were NaN or infinite in each of steps {steps_done - skipped} to {steps_done - 1}, "
         "which were all skipped."
     )
-    if scale > 1 and not engine.execution.scaling.is_dynamic:
+    if scale > 1 and not scaling.is_dynamic:
         raise Diverged(
             cause,
             f"The static loss scale of {scale:g} may overflow fp16: resume with a lower --loss_scale, or with "
-            "--loss_scale dynamic. If that does not help, lower the rate.",
+            "--loss_scale dynamic. If that does not help, lower the learning rate.",
         )
     raise Diverged(cause, ruined_at=steps_done - skipped)
 

@@ -1,8 +1,6 @@
 """The ranks' side of `hvdtrain doctor --gpu_check`: trains on made-up images, and checks the results."""
 
-import time
 from collections.abc import Mapping
-from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -10,20 +8,21 @@ import tensorflow as tf
 
 from hvdtrain.cluster.connect import Cluster
 from hvdtrain.cluster.devices import Device
-from hvdtrain.engine.allreduce import Votes
-from hvdtrain.engine.engine import Engine
-from hvdtrain.engine.execution import Execution
-from hvdtrain.engine.pacing import Pacer
-from hvdtrain.engine.warm_up import warm_up
+from hvdtrain.engine.batch import Batch
+from hvdtrain.engine.step import Step
 from hvdtrain.input.resources import Resources
-from hvdtrain.input.training_batches import Batch, step_numbers
+from hvdtrain.input.training_batches import step_inputs
 from hvdtrain.runs.checkpoint import weights_sha256
 from hvdtrain.runs.job import Job
 from hvdtrain.runs.options import JobOptions
 from hvdtrain.strategy.loading import stored_table
 from hvdtrain.strategy.plan import Plan
 from hvdtrain.terminal import say
+from hvdtrain.training.building import build_learner
 from hvdtrain.training.initial_model import new_model
+from hvdtrain.training.replica import Replica
+from hvdtrain.training.timing import timed, train_steps
+from hvdtrain.training.warm_up import warm_up
 
 _STEPS = 30
 _UNTIMED_STEPS = 5
@@ -47,69 +46,66 @@ def _check_model(cluster: Cluster, settings: dict[str, Any], batch_size: int, im
     tell(f"Compiling and training {settings['model']}")
     phases = [{"epoch": [0, 1], "batch_size": batch_size, "image_size": image_size}]
     table = settings | {"phases": phases, "loss_scale": 1024}
-    engine = engine_without_data(table | {"precision": "fp16", "xla": True}, cluster)
-    warm_up(engine, 0, tell)
+    replica = warm_up(replica_without_data(table | {"precision": "fp16", "xla": True}, cluster), 0, tell)
     with tf.device("/CPU:0"):
         # Batch norm sees the parts of a batch that did not fit, so the reference must cut it in the same way.
         alone = Cluster(Device(False, cluster.device.cores))
-        reference = engine_without_data(
-            table | {"precision": "fp32", "xla": False}, alone, engine.execution.parts_per_slice
-        )
+        reference = replica_without_data(table | {"precision": "fp32", "xla": False}, alone, replica.parts_per_slice)
         expected = _gradients(reference, made_up_batch(reference, cluster.rank))
-    batch = made_up_batch(engine, cluster.rank)
-    error, tensor = _worst_error(_gradients(engine, batch), expected)
-    losses, seconds = _train(engine, batch)
+    batch = made_up_batch(replica, cluster.rank)
+    error, tensor = _worst_error(_gradients(replica, batch), expected)
+    step = (replica.job.plan.phases[0], batch)
+    first = train_steps(replica, [step] * _UNTIMED_STEPS)
+    seconds, rest = timed(cluster, lambda: train_steps(replica, [step] * (_STEPS - _UNTIMED_STEPS)))
     own = {
         "host": cluster.host,
         "gradient_error": error,
         "worst_tensor": tensor,
-        "weights_sha256": weights_sha256(engine.state.copy_to_host()),
+        "weights_sha256": weights_sha256(replica.learner.state.copy_to_host()),
     }
     return {
         "model": settings["model"],
         "batch_size": batch_size,
         "image_size": image_size,
-        "images_per_second": cluster.size * batch_size / max(cluster.allgather(seconds)),
-        "first_loss": _finite_or_none(losses[0]),
-        "last_loss": _finite_or_none(losses[-1]),
+        "images_per_second": cluster.size * batch_size * len(rest) / seconds,
+        "first_loss": _finite_or_none(first[0]["loss"]),
+        "last_loss": _finite_or_none(rest[-1]["loss"]),
         "ranks": cluster.allgather(own),
     }
 
 
-def engine_without_data(settings: dict[str, Any], cluster: Cluster, parts_per_slice: list[int] | None = None) -> Engine:
+def replica_without_data(
+    settings: dict[str, Any], cluster: Cluster, parts_per_slice: list[int] | None = None
+) -> Replica:
     table = stored_table(settings | {"ranks": cluster.size, "eval": {"enabled": False}})
     job = Job(Plan(table, _STEPS * cluster.size * table.phases[0].batch_size), {})
-    execution = Execution.for_training(job.plan, cluster, None, parts_per_slice)
-    spec, model, tensors = new_model(job, cluster, execution.precision)
+    spec, model, tensors = new_model(job, cluster, table.precision_on(cluster.device.is_gpu))
     # Weights that start at zero would make most gradients zero, and hide the kernels that compute them.
     random = np.random.default_rng(0)
     for name, tensor in sorted(tensors.items()):
         if not tensor.any():
             tensors[name] = random.normal(0, 0.05, tensor.shape).astype(np.float32)
-    return Engine(job, cluster, model, spec, tensors, execution, Resources(), JobOptions.bucket_mb)
+    learner = build_learner(job, cluster, model, spec, tensors, JobOptions.bucket_mb)
+    return Replica.of(Step(learner), job, cluster, Resources(), earlier_parts=parts_per_slice)
 
 
-def made_up_batch(engine: Engine, rank: int = 0) -> Batch:
+def made_up_batch(replica: Replica, rank: int = 0) -> Batch:
     """Returns blocky noise, which is a little brighter in the second of two classes."""
-    at = engine.job.plan.at(0)
+    at = replica.job.plan.at(0)
     count = at.phase.settings.batch_size
     blocks = at.phase.settings.image_size[0] // 4
     labels = np.arange(count) % 2
     noise = np.random.default_rng(rank).integers(200, size=(count, blocks, blocks, 3))
     images = (noise + 50 * labels[:, None, None, None]).astype(np.uint8).repeat(4, axis=1).repeat(4, axis=2)
-    numbers = step_numbers(0, at, engine.micro_batches(at.phase))
-    return Batch(*map(tf.identity, (images, labels, np.arange(count), *numbers)))
+    others = step_inputs(replica.job.table, at, replica.micro_batches(at.phase))
+    return Batch(*map(tf.identity, (images, labels, np.arange(count), *others)))
 
 
-def _gradients(engine: Engine, batch: Batch) -> dict[str, np.ndarray]:
-    (phase,) = engine.job.plan.phases
-    sums = engine.step.local_sums(
-        phase.settings, engine.micro_batches(phase), batch, engine.execution.phases[0].overlap
-    )
-    scale = engine.execution.scaling.initial
+def _gradients(replica: Replica, batch: Batch) -> dict[str, np.ndarray]:
+    sums = replica.step.local_sums(batch, replica.share(replica.job.plan.phases[0]))
     named: dict[str, np.ndarray] = {}
-    for part, gradient in zip(engine.network.parts, sums.gradients, strict=True):
-        named |= part.weights.unpack(gradient.numpy() / scale)
+    for segment, gradient in zip(replica.learner.network.segments, sums.gradients, strict=True):
+        named |= segment.weights.unpack(gradient.numpy() / replica.learner.scaling.initial)
     return named
 
 
@@ -121,20 +117,6 @@ def _worst_error(gradients: Mapping[str, np.ndarray], expected: Mapping[str, np.
     errors = [np.linalg.norm(gradients[name] - expected[name]) / max(norm, floor) for name, norm in norms.items()]
     worst = int(np.argmax(errors))  # which prefers a NaN
     return _finite_or_none(errors[worst]), list(norms)[worst]
-
-
-def _train(engine: Engine, batch: Batch) -> tuple[list[float], float]:
-    """Returns each step's loss, and the seconds that a step takes."""
-    readings = []
-    with closing(Pacer()) as pacer:
-        for step in range(_STEPS):
-            if step == _UNTIMED_STEPS:
-                pacer.catch_up()
-                started = time.perf_counter()
-            result, _ = engine.train_on(engine.job.plan.phases[0], batch, Votes())
-            readings.append(pacer.follow(result))
-        readings.append(pacer.catch_up())
-    return [it.loss for it in readings if it], (time.perf_counter() - started) / (_STEPS - _UNTIMED_STEPS)
 
 
 def _finite_or_none(number: float) -> float | None:

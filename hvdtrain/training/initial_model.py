@@ -18,11 +18,11 @@ from hvdtrain.models.tensors import tensors_of
 from hvdtrain.runs.checkpoint import Checkpoint
 from hvdtrain.runs.job import Job
 from hvdtrain.strategy.loading import stored_table
-from hvdtrain.strategy.user_code import require_named_by_user
 from hvdtrain.strategy.model_names import FROM_WEIGHTS, canonical_name
 from hvdtrain.strategy.overrides import with_model_of_weights
 from hvdtrain.strategy.pixel_scale import rescaled_statistics
 from hvdtrain.strategy.table import Table
+from hvdtrain.strategy.user_code import require_named_by_user
 
 _IMAGES_FOR_THE_MEAN = 2000
 

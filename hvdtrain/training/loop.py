@@ -1,89 +1,135 @@
 """The training loop."""
 
 import time
+from collections import deque
 from contextlib import closing
 
+import numpy as np
+import tensorflow as tf
+
 from hvdtrain.engine.allreduce import Votes
-from hvdtrain.engine.engine import Engine
 from hvdtrain.engine.pacing import Pacer
 from hvdtrain.errors import EXIT_STOPPED
 from hvdtrain.metrics.findings import Scores, find_details
 from hvdtrain.runs.checkpoint import RunState
+from hvdtrain.strategy.plan import PlannedStep
 from hvdtrain.training.divergence import Diverged, check_steps
 from hvdtrain.training.evaluating import evaluate_all, note_evaluation
-from hvdtrain.training.reporting.steps import StepReporter
-from hvdtrain.training.run_record import RunRecord
+from hvdtrain.training.precise_bn import PreciseBN
+from hvdtrain.training.replica import Replica
+from hvdtrain.training.session import Session
+from hvdtrain.training.step_records import StepRecorder
 from hvdtrain.training.stopping import Goals, Outcome
 
 
 class Loop:
     """Every decision here follows from the step, the shared state or the votes, so all ranks take the same."""
 
-    def __init__(self, engine: Engine, run: RunState, record: RunRecord) -> None:
-        self._engine, self._run, self._record = engine, run, record
-        self._plan, self._cluster, self._options = engine.job.plan, engine.cluster, record.options
+    def __init__(self, replica: Replica, batch_norm: PreciseBN, run: RunState, session: Session) -> None:
+        self._replica = replica
+        self._batch_norm = batch_norm
+        self._run = run
+        self._session = session
+        self._plan = replica.job.plan
+        self._cluster = replica.cluster
+        self._options = session.options
         self._goals = Goals(self._plan, self._options)
+        self._pacer = Pacer(replica.step.metric_names)
+        self._queued: deque[tuple[PlannedStep, tf.Tensor]] = deque()  # unreported steps, with their samples' indices
+        self._recorder = StepRecorder(session.clock, session.is_logged)
+        self._skipped_in_a_row = int(replica.learner.state.counters["skipped_in_a_row"].numpy())
+        self._mentioned_skips = session.skipped_steps
         self._saved_at = time.monotonic()
 
     def run(self) -> Outcome:
+        """Trains until the run is done or has to stop, and saves it."""
         try:
-            return self._run_steps()
+            with closing(self._pacer):
+                return self._run_steps()
         except Diverged as divergence:
-            self._record.fail_as_diverged(divergence)
+            self._session.fail_as_diverged(divergence)
 
     def _run_steps(self) -> Outcome:
-        engine, run, record = self._engine, self._run, self._record
-        votes = Votes(stop=any(self._cluster.allgather(record.wants_to_stop())))
-        if outcome := self._between_steps(votes):
+        run = self._run
+        session = self._session
+        if outcome := self._between_steps(Votes(stop=self._cluster.any_rank(session.wants_to_stop()))):
             return outcome
-
         steps = range(run.step, self._goals.last_step)
-        pacer = Pacer()
-        reporter = StepReporter(engine, self._options, record.clock, record.journal, pacer, steps)
-        with closing(engine.batches(steps)) as batches, closing(pacer), reporter:
+        with closing(self._replica.batches(steps)) as batches:
             while not outcome:
                 at = self._plan.at(run.step)
                 is_first = at.step in (steps.start, at.phase.start_step)  # workers start, and caches are cold
-                with record.doing("reading data", "input", slow=is_first):
+                with session.doing("reading data", "input", slow=is_first):
                     batch = next(batches)
-                with record.doing(f"training step {at.step}", "train", slow=is_first):
-                    votes = self._own_votes()
-                    reporter.before_step(at)
-                    engine.batch_norm.before_step(at, batch)
-                    result, votes = engine.train_on(at.phase, batch, votes)
-                    previous = pacer.follow(result)
-                if previous:
-                    record.skipped_steps += previous.skipped_in_a_row > 0
-                    check_steps(engine, at.step, int(previous.skipped_in_a_row))
-                reporter.after_step(at, batch, previous)
-                run.step, record.is_saved = run.step + 1, False
+                with session.doing(f"training step {at.step}", "train", slow=is_first):
+                    session.before_step(at)
+                    self._batch_norm.before_step(at, batch)
+                    result, votes = self._replica.train_on(at.phase, batch, self._own_votes())
+                    self._pacer.add(result)
+                    self._queued.append((at, batch.indices))
+                    # A GPU would be idle if the host waited for the step that it has just queued.
+                    self._pacer.wait(leaving=int(self._cluster.device.is_gpu))
+                run.step += 1
+                session.is_saved = False
+                self._report_steps()
                 outcome = self._between_steps(votes)
         return outcome
 
+    def _report_steps(self) -> None:
+        """Logs the steps that the pacer has waited for, and ends the run if they show that it has diverged."""
+        session = self._session
+        for metrics in self._pacer.take_finished():
+            at, indices = self._queued.popleft()
+            self._skipped_in_a_row = int(metrics["skipped_in_a_row"])
+            session.skipped_steps = int(metrics["skipped_steps"])
+            if self._options.log_samples:
+                session.report({"kind": "samples", "step": at.step, "indices": self._global_indices(at, indices)})
+            record = self._recorder.record(at, metrics)
+            session.report(record)
+            if session.is_logged(record):
+                self._mention_skips()
+            scaling = self._replica.learner.scaling
+            check_steps(self._plan, scaling, metrics["loss_scale"], at.step + 1, self._skipped_in_a_row)
+
+    def _catch_up(self) -> None:
+        """Waits for the device, and reports every step so far."""
+        with self._session.doing(f"training step {self._run.step - 1}", "train"):
+            self._pacer.wait()
+        self._report_steps()
+
     def _between_steps(self, votes: Votes) -> Outcome | None:
-        run, stop = self._run, votes.stop
-        self._record.raise_if_failed()
-        if run.step == self._goals.last_step:
-            self._record.skipped_steps = int(self._engine.state.counters["skipped"].numpy())
-            check_steps(self._engine, run.step, self._skipped_in_a_row())
+        """Evaluates and saves if it is time to. Returns how the run has ended, if it has."""
+        run = self._run
+        session = self._session
+        stop = votes.stop
+        session.raise_if_failed()
+        if self._queued and (stop or self._pauses(votes)):
+            self._catch_up()
         scores = None
-        if self._goals.evaluation_is_due(self._run) and not stop:
+        if self._goals.evaluation_is_due(run) and not stop:
             scores = self._evaluate()
             stop = scores is None
         outcome = self._outcome(stop)
         # The details come before the checkpoint, after which a restart would find nothing left to do.
         if scores and (run.is_best if run.default_checkpoint() == "best" else outcome):
-            job, tick = self._engine.job, self._cluster.pulse.tick
-            self._record.keep_details(
-                lambda: find_details(scores, job.class_names, job.evaluation_source(), run.step, tick)
-            )
-        if not self._record.is_saved and (outcome or self._save_is_due(votes)):
+            job = self._replica.job
+            tick = self._cluster.pulse.tick
+            session.keep_details(lambda: find_details(scores, job.class_names, job.evaluation_source(), run.step, tick))
+        # While steps are being skipped, new checkpoints would only push out the last good ones.
+        if not session.is_saved and (
+            outcome or run.is_best or (self._save_is_due(votes) and not self._skipped_in_a_row)
+        ):
             self._save()
         if outcome:
-            with self._record.doing("saving", "save", slow=True):
-                self._record.saver.wait()
-                self._cluster.allgather(None)
+            with session.doing("saving", "save", slow=True):
+                session.saver.wait()
+                self._cluster.barrier()
         return outcome
+
+    def _pauses(self, votes: Votes) -> bool:
+        """Whether training is about to pause for an evaluation, a checkpoint or its end."""
+        is_last = self._run.step == self._goals.last_step
+        return is_last or self._goals.evaluation_is_due(self._run) or self._save_is_due(votes)
 
     def _outcome(self, stop: bool) -> Outcome | None:
         if self._goals.target_is_met(self._run):
@@ -93,42 +139,51 @@ class Loop:
         if self._goals.is_on_plateau(self._run):
             return Outcome("done", "a plateau")
         if stop:
-            reasons = self._cluster.allgather(self._record.stop.reason)
+            reasons = self._cluster.allgather(self._session.stop.reason)
             return Outcome("stopped", next(filter(None, reasons), "the callback"), EXIT_STOPPED)
         return Outcome("stopped", "--max_steps") if self._run.step >= self._goals.last_step else None
 
     def _evaluate(self) -> Scores | None:
-        """None if a stop cut it short; the resumed run then starts with it."""
-        engine, run, record = self._engine, self._run, self._record
-        with record.doing("evaluating", "eval"):
-            evaluated = evaluate_all(engine, record.wants_to_stop)
+        """Returns None if a stop cut the evaluation short. The resumed run then starts with it."""
+        session = self._session
+        with session.doing("evaluating", "eval"):
+            evaluated = evaluate_all(self._replica, self._batch_norm, session.wants_to_stop)
         if evaluated is None:
             return None
-        note_evaluation(run, engine, *evaluated, record.clock.total)
-        assert run.evaluation is not None
-        record.is_saved = False
-        record.journal.log(run.evaluation)
-        record.journal.plot(run.evaluation)
-        return evaluated[0]
+        scores, others = evaluated
+        record = note_evaluation(self._run, self._replica.job, scores, others, session.clock.total)
+        session.is_saved = False
+        session.report(record)
+        return scores
 
     def _save_is_due(self, votes: Votes) -> bool:
-        step, every = self._run.step, self._options.save_checkpoints_steps
-        if self._run.is_best:
-            return True
-        on_schedule = step > 0 and (step % every == 0 if every else self._plan.completes_period(step, 1))
-        # While steps are being skipped, new checkpoints would only push out the last good ones.
-        return (on_schedule or votes.save) and not self._skipped_in_a_row()
-
-    def _skipped_in_a_row(self) -> int:
-        return int(self._engine.state.counters["skipped_in_a_row"].numpy())
+        step = self._run.step
+        every = self._options.save_checkpoints_steps
+        return votes.save or (step > 0 and (step % every == 0 if every else self._plan.completes_period(step, 1)))
 
     def _save(self) -> None:
-        with self._record.doing("saving", "save", slow=True):
-            tensors = self._engine.batch_norm.checkpoint_tensors()
-            self._run.clock = self._record.clock.reading()
-            self._record.saver.save(self._run, tensors, self._record.journal.metrics())
-        self._record.is_saved, self._saved_at = True, time.monotonic()
+        session = self._session
+        with session.doing("saving", "save", slow=True):
+            tensors = self._batch_norm.checkpoint_tensors()
+            self._run.clock = session.clock.reading()
+            session.saver.save(self._run, tensors, session.journal.metrics())
+        session.is_saved = True
+        self._saved_at = time.monotonic()
 
     def _own_votes(self) -> Votes:
         minutes = self._options.save_checkpoints_minutes
-        return Votes(self._record.wants_to_stop(), save=0 < 60 * minutes <= time.monotonic() - self._saved_at)
+        return Votes(self._session.wants_to_stop(), save=0 < 60 * minutes <= time.monotonic() - self._saved_at)
+
+    def _mention_skips(self) -> None:
+        """A dynamic loss scale overflows now and then by design. Without one, skipped steps are lost training."""
+        scaling = self._replica.learner.scaling
+        if (new := self._session.skipped_steps - self._mentioned_skips) and not scaling.is_dynamic:
+            advice = " A lower --loss_scale may help." if scaling.initial > 1 else ""
+            self._session.journal.tell(f"{new} step(s) were not finite and were skipped.{advice}")
+        self._mentioned_skips = self._session.skipped_steps
+
+    def _global_indices(self, at: PlannedStep, own_indices: tf.Tensor) -> list[int]:
+        """Returns the samples that the ranks' pipelines delivered, in the order of the global batch."""
+        offsets = [it.offset + np.arange(it.size) for it in self._replica.micro_batches(at.phase)]
+        places, indices = np.hstack(self._cluster.allgather(np.stack([np.concatenate(offsets), own_indices.numpy()])))
+        return indices[np.argsort(places)].tolist()

@@ -76,8 +76,8 @@ class Replica:
         slices = self.job.plan.slices
         return micro_batches_of_rank(phase.settings.batch_size, slices, parts, cluster.rank, cluster.sharing_ranks)
 
-    def share(self, phase: PlannedPhase) -> Share:
-        sizes = tuple(micro_batch.size for micro_batch in self.micro_batches(phase))
+    def share(self, phase: PlannedPhase, micro_batches: list[MicroBatchRange] | None = None) -> Share:
+        sizes = tuple(micro_batch.size for micro_batch in micro_batches or self.micro_batches(phase))
         return Share(sizes, phase.settings.freeze_backbone, self.phases[phase.index].overlap)
 
     def batches(self, steps: range, endless: bool = False) -> TrainingBatches:
@@ -93,7 +93,9 @@ class Replica:
         """The evaluator of the table's main set."""
         view = self.job.table.eval.view()
         cache_bytes = self.resources.evaluation_bytes
-        return self._evaluator(EvaluationSet(self.job.evaluation_source(), view, self.evaluation_batch_size, cache_bytes))
+        return self._evaluator(
+            EvaluationSet(self.job.evaluation_source(), view, self.evaluation_batch_size, cache_bytes)
+        )
 
     @functools.cached_property
     def named_evaluators(self) -> dict[str, Evaluator]:

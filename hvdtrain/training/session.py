@@ -1,47 +1,266 @@
-"""One start of a job, from joining the other ranks to the last word in summary.json."""
+"""A rank's hold on the run folder: its lock, heartbeat, logs, checkpoints and summary."""
 
 import os
-from contextlib import ExitStack
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NoReturn
 
-from hvdtrain.cluster.environment import launched_rank, launched_size
-from hvdtrain.cluster.monitor import Patience
-from hvdtrain.cluster.watchdog import join_job
-from hvdtrain.runs import preflight
+import tensorflow as tf
+
+from hvdtrain.cluster.connect import Cluster
+from hvdtrain.cluster.monitor import Verdict
+from hvdtrain.errors import ERROR_PREFIX, EXIT_STOPPED, HvdtrainError, InputError
+from hvdtrain.models.keras_files import Standalone
+from hvdtrain.models.pretrained import from_checkpoint
+from hvdtrain.runs.checkpoint import Checkpoint, RunState
 from hvdtrain.runs.clock import Clock
+from hvdtrain.runs.details import Details, Mistake, write_details
+from hvdtrain.runs.exports import add_export
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.liveness import RunLock, lock_token
+from hvdtrain.runs.logs import Record
+from hvdtrain.runs.mirrored_folder import folder_to_work_in
 from hvdtrain.runs.options import TrainOptions
-from hvdtrain.strategy.overrides import table_of
-from hvdtrain.training.reporting.trackers.services import check_usable
+from hvdtrain.strategy.plan import Plan, PlannedStep
+from hvdtrain.terminal import warn
+from hvdtrain.training.announcements import describe_end
+from hvdtrain.training.checkpointing import Saver
+from hvdtrain.training.divergence import Diverged
+from hvdtrain.training.journal import Journal
+from hvdtrain.training.observers import Observer
+from hvdtrain.training.observers.tensorboard import Profiler, TensorBoard
+from hvdtrain.training.observers.terminal import Terminal
+from hvdtrain.training.observers.trackers.tracker import Tracker
+from hvdtrain.training.step_records import Every
+from hvdtrain.training.stopping import Outcome, StopRequests
 
-if TYPE_CHECKING:
-    from hvdtrain.training.reporting.journal import Callback
+_RECORD_FIELDS = ("kind", "step", "epoch", "raw", "sets", "only_answer", "number", "seconds", "time", "plateau")
 
 
-def train(options: TrainOptions, callback: "Callback | None" = None) -> tuple[dict[str, Any], int]:
-    """Returns the summary and the exit code. Call it inside `noting_stop_signals`."""
-    clock = Clock()
-    table = table_of(options)
-    if launched_rank() == 0:
-        preflight.check_writable(preflight.log_dir_of(options, launched_size()))
+class Session:
+    """It lasts from one start of a run to its end. A run that is resumed twice has three sessions."""
+
+    is_logged: Every  # once it is open
+
+    def __init__(
+        self, options: TrainOptions, cluster: Cluster, clock: Clock, callback: Observer | None, cleanup: ExitStack
+    ) -> None:
+        assert options.log_dir is not None
+        self.options = options
+        self.cluster = cluster
+        self.clock = clock
+        self.folder = folder_to_work_in(options.log_dir)
+        self.journal = Journal(self.folder if cluster.rank == 0 else None, options)
+        self._observers = [callback] if callback and cluster.rank == 0 else []
+        cleanup.callback(self._close_observers)  # last of all: a grace period belongs to the checkpoint
+        self._lock = _claim_folder(cluster, self.folder, options.replicate_checkpoints, cleanup)
+        self._state: RunState | None = None
+        self.is_saved = False
+        self.skipped_steps = 0
+        self._clears = options.clear_log and not (self._lock and self.folder.was_cleared_for(options.clear_once))
+        # This holds from a divergence to the next checkpoint, which has the table that the run went on with.
+        earlier = self.earlier_run.read_summary() if self.earlier_run else {}
+        self.has_diverged = cluster.any_rank(earlier.get("diverged"))
+        self.stop = StopRequests(clock, options.time_limit, self.folder if cluster.rank == 0 else None)
+        self.saver = Saver(cluster, self._write_checkpoint if self._lock else None)
+        cleanup.callback(self.saver.close)
+        if self._lock and cluster.rank == 0:
+            self._lock.start_heartbeat(self._heartbeat)
+
+    @property
+    def earlier_run(self) -> RunFolder | None:
+        """The folder, if this rank holds it and the run in it is to be continued."""
+        return self.folder if self._lock and not self._clears else None
+
+    def wants_to_stop(self) -> bool:
+        return self.stop.wanted() or any(observer.wants_to_stop for observer in self._observers)
+
+    def raise_if_failed(self) -> None:
+        """Raises the error of a checkpoint or an upload that has failed in the background."""
+        self.saver.raise_if_failed()
+        self.folder.raise_if_failed()
+
+    @contextmanager
+    def doing(self, activity: str, clock_part: str, slow: bool = False) -> Iterator[None]:
+        with self.cluster.pulse.doing(activity, slow), self.clock.timing(clock_part):
+            yield
+
+    def open(self, state: RunState, resumed: Checkpoint | None, plan: Plan) -> None:
+        """Brings the folder back to `state`'s step."""
+        self._state = state
+        self.clock.resume(state.clock)
+        with self.folder.writing(self.folder.path):
+            if self.earlier_run:
+                self.folder.checkpoints.set_aside_after(state.step)
+            elif self._lock:
+                self.folder.clear(self.options.clear_once)
+        self.journal.summarise(
+            status="running",
+            data_dir=str(self.options.data_dir.absolute()),
+            world_size=self.cluster.size,
+            total_steps=plan.total_steps,
+            train_images=[phase.images for phase in plan.phases],
+            diverged=self.has_diverged,
+            **_progress(state, resumed),
+        )
+        self.skipped_steps = self.journal.summary["skipped_steps"]
+        self.journal.open(state.table, resumed.metrics if resumed else "")
+        options = self.options
+        self.is_logged = Every(options.display_every if options.log_every is None else options.log_every, plan)
+        if self.cluster.rank == 0:
+            self._observers[:0] = self._own_observers(state, plan)
+        # A checkpoint that came from another host is saved again, so that every folder has it.
+        has_it = not self._lock or state.step in dict(self.folder.checkpoints.listing())
+        self.is_saved = not self.cluster.any_rank(resumed is None or not has_it)
+
+    def _own_observers(self, state: RunState, plan: Plan) -> Iterator[Observer]:
+        options = self.options
+        if self.journal.screen:
+            yield Terminal(self.journal.screen, plan, Every(options.display_every, plan))
+        if options.tensorboard:
+            tensorboard = TensorBoard(self.folder, state.step, Every(options.save_summary_steps, plan))
+            if state.evaluation and state.evaluation["step"] == state.step:
+                tensorboard.on_record(state.evaluation)  # TensorBoard has dropped all points from this step on
+            yield tensorboard
+        if options.profile_batches:
+            yield Profiler(self.folder.profiles, *options.profile_batches, self.cluster.pulse)
         if options.tracker:
-            check_usable(options.tracker)
-    if options.verbosity > 1:
-        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0")
-    cluster, watchdog = join_job(options, Patience(options.hang_timeout, options.slow_timeout))
+            yield Tracker(options, state, self.journal.summary, self.folder.metrics.read_text(), self.is_logged)
 
-    with ExitStack() as cleanup, watchdog:
-        # Only now may TensorFlow be imported.
-        from hvdtrain.training.loop import Loop
-        from hvdtrain.training.run_record import RunRecord
-        from hvdtrain.training.startup import start_up
+    def before_step(self, at: PlannedStep) -> None:
+        for observer in self._observers:
+            observer.before_step(at)
 
-        options = replace(options, log_dir=cluster.broadcast(preflight.log_dir_of(options, cluster.size)))
-        record = RunRecord(options, cluster, clock, callback, cleanup)
-        watchdog.on_failure = record.record_failure
-        engine, state = start_up(table, record)
-        outcome = Loop(engine, state, record).run()
-        record.record_end(state, outcome)
-    if record.journal.callback_error:
-        raise record.journal.callback_error  # only now, with the run saved
-    return record.journal.summary, outcome.exit_code
+    def report(self, record: Record) -> None:
+        """Shows a record to every observer, and logs it if it is due."""
+        if record["kind"] == "samples" or self.is_logged(record):
+            self.journal.log(record)
+        for observer in self._observers:
+            observer.on_record(record)
+
+    def _end_observers(self) -> None:
+        for observer in self._observers:
+            observer.on_end(self.journal.summary)
+
+    def _close_observers(self) -> None:
+        for observer in self._observers:
+            observer.close()
+
+    def keep_details(self, find: Callable[[], tuple[Details, list[Mistake]]]) -> None:
+        """Writes details/. A failure is only a warning, since they can be made again from the checkpoint."""
+        with self.doing("writing the details", "eval", slow=True):
+            try:
+                if self.cluster.rank == 0:
+                    with self.folder.writing(self.folder.details):
+                        write_details(self.folder.details, *find())
+            except HvdtrainError as error:
+                cause = error.__cause__ if isinstance(error.__cause__, OSError) else error
+                warn(f"the run keeps no details/, which `hvdtrain eval --details` also writes: {cause}")
+            self.cluster.barrier()
+
+    def record_end(self, state: RunState, outcome: Outcome) -> None:
+        reached = state.evaluation if outcome.met_target else None
+        self.journal.summarise(
+            status=outcome.status,
+            reason=outcome.reason,
+            target=reached and {key: reached[key] for key in ("step", "seconds", "top1", "top5")},
+            clock=self.clock.reading(),
+        )
+        self._end_observers()
+        if self.cluster.rank == 0:
+            self.journal.tell(describe_end(self.journal.summary, self.options))
+        with self.cluster.pulse.doing("uploading the run", slow=True):
+            self.folder.deliver(self.cluster.pulse.tick)
+
+    def fail_as_diverged(self, divergence: Diverged) -> NoReturn:
+        """Ends the job. All ranks must call it, so that none ends it before rank 0 has noted why."""
+        with self.doing("saving", "save", slow=True):
+            self.saver.wait()
+            self.journal.summarise(diverged=True)
+            message = divergence.explain(self.folder.checkpoints) if self.cluster.rank == 0 else None
+            raise HvdtrainError(self.cluster.broadcast(message)) from None
+
+    def record_failure(self, verdict: Verdict) -> None:
+        try:
+            self._note_failure(verdict)
+        finally:
+            self.folder.hand_over()  # with several ranks the process ends next, with no clean-up
+
+    def _note_failure(self, verdict: Verdict) -> None:
+        """Notes the failure in the summary, unless a start was refused: that leaves an earlier run's as it was."""
+        if self.cluster.rank > 0 or (not self.journal.is_open and os.access(self.folder.summary, os.F_OK)):
+            return
+        fields = {
+            "status": "stopped" if verdict.exit_code == EXIT_STOPPED else "failed",
+            "error": verdict.message,
+            "step": self._state.step if self._state else 0,
+            "skipped_steps": self.skipped_steps,
+            "world_size": self.cluster.size,
+        }
+        with suppress(HvdtrainError):  # the folder may be the failure
+            self.journal.summarise(**fields)
+            self.journal.tell(f"{verdict.traceback}{ERROR_PREFIX}{verdict.message}", on_screen=False)
+        self.saver.close()  # a checkpoint on its way to disk is good, so let it arrive
+        with suppress(HvdtrainError):
+            self.journal.summarise(**fields)  # over that checkpoint's earlier step
+        self._end_observers()
+        self._close_observers()
+
+    def _write_checkpoint(self, checkpoint: Checkpoint) -> None:
+        is_copy = self.cluster.rank > 0
+        with self.folder.writing(self.folder.checkpoints.path):
+            self.folder.checkpoints.add(checkpoint, 1 if is_copy else self.options.keep_checkpoints, not is_copy)
+        if is_copy:
+            return
+        self.journal.summarise(diverged=False, **_progress(checkpoint.state, checkpoint))
+        if self.options.export_checkpoints:
+            with tf.device("/CPU:0"):
+                standalone = Standalone(from_checkpoint(checkpoint, "the checkpoint"))
+                add_export(self.folder, checkpoint.state.step, standalone.save)
+
+    def _heartbeat(self) -> dict[str, Any]:
+        pulse = self.cluster.pulse
+        beat = pulse.beat()
+        limit = self.options.slow_timeout if beat.is_slow else self.options.hang_timeout
+        return {
+            "step": self._state.step if self._state else 0,
+            "activity": beat.activity,
+            "idle_seconds": time.monotonic() - pulse.last_tick,
+            "stalled_after": limit / 5,
+        }
+
+
+def _progress(state: RunState, saved: Checkpoint | None) -> dict[str, Any]:
+    latest = state.evaluation
+    return {
+        "step": state.step,
+        "checkpoint_step": saved and state.step,
+        "weights_sha256": saved and saved.weights_sha256(),
+        "skipped_steps": int(saved.tensors["counters/skipped"]) if saved else 0,
+        "eval": latest and {key: value for key, value in latest.items() if key not in _RECORD_FIELDS},
+        "eval_raw": latest and latest.get("raw"),
+        "eval_sets": latest and latest.get("sets"),
+        "only_answer": latest and latest.get("only_answer"),
+        "eval_step": latest and latest["step"],
+        "best": state.best,
+        "default_checkpoint": state.default_checkpoint(),
+        "worst_classes": state.worst_classes,
+        "clock": state.clock,
+    }
+
+
+def _claim_folder(cluster: Cluster, folder: RunFolder, replicate: bool, cleanup: ExitStack) -> RunLock | None:
+    """Rank 0 holds the run folder. With `replicate`, so does one rank on each host that has a folder of its own."""
+    lock = folder.claim() if cluster.rank == 0 else None
+    token = cluster.broadcast(lock and lock.token)
+    replicate = replicate and folder.address == folder.path  # every host reaches a store
+    if replicate and cluster.rank > 0 and cluster.local_rank == 0 and lock_token(folder.path) != token:
+        try:
+            lock = folder.claim()
+        except InputError as error:
+            warn(f"{cluster.host} keeps no copy of the checkpoints: {error}")
+    if lock:
+        cleanup.callback(lock.release)
+        cleanup.callback(folder.hand_over)
+    return lock

@@ -1,138 +1,170 @@
-"""From a table to an engine that is ready for its next step."""
+"""Takes a run from its table to a replica that is ready for the next step."""
 
 import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-from hvdtrain.cluster.connect import Cluster
-from hvdtrain.engine.engine import Engine
-from hvdtrain.engine.execution import Execution
-from hvdtrain.engine.warm_up import warm_up
+import numpy as np
+
 from hvdtrain.errors import InputError
 from hvdtrain.input.randomness import ORDER_VERSION
 from hvdtrain.models.fingerprint import check_model_unchanged, model_fingerprint
 from hvdtrain.runs.checkpoint import Checkpoint, RunState
-from hvdtrain.runs.compatibility import check_can_resume
-from hvdtrain.runs.job import Job
-from hvdtrain.runs.options import JobOptions
+from hvdtrain.runs.compatibility import check_can_resume, shipped_table_of, table_to_resume
+from hvdtrain.runs.logs import logged_strategy
 from hvdtrain.strategy.loading import stored_table
-from hvdtrain.strategy.user_code import note_named_by_user
-from hvdtrain.strategy.overrides import as_the_run_began, settle_ranks
+from hvdtrain.strategy.overrides import settle_ranks
 from hvdtrain.strategy.table import Evaluation, Table
+from hvdtrain.strategy.user_code import note_named_by_user
+from hvdtrain.tasks.distillation import Distillation
+from hvdtrain.tasks.user_parts import Fingerprints
 from hvdtrain.training.agreement import check_ranks_agree
+from hvdtrain.training.announcements import describe_start
+from hvdtrain.training.building import build_replica
 from hvdtrain.training.checkpointing import newest_checkpoint
 from hvdtrain.training.data_access import open_data
-from hvdtrain.training.initial_model import new_model, resumed_model, settle_model
-from hvdtrain.training.input_resources import allot_resources
-from hvdtrain.training.reporting.announcements import describe_start
-from hvdtrain.training.run_record import RunRecord
+from hvdtrain.training.initial_model import settle_model
+from hvdtrain.training.precise_bn import PreciseBN
+from hvdtrain.training.replica import Replica
+from hvdtrain.training.session import Session
 from hvdtrain.training.stopping import Goals
-from hvdtrain.training.teacher_score import describe_teacher
+from hvdtrain.training.warm_up import warm_up
 
 _Identities = dict[str, dict[str, Any]]  # entries of `RunState.data`
+_UNDO = "Undo the change, choose another --log_dir, or give --clear_log."
 
 
-def start_up(table: Table, record: RunRecord) -> tuple[Engine, RunState]:
-    """All that can refuse a command comes before the run folder changes, so a typo deletes nothing."""
-    cluster, options, earlier = record.cluster, record.options, record.earlier_run
+def start_up(table: Table, session: Session) -> tuple[Replica, PreciseBN, RunState]:
+    """All ranks must call it. Whatever can refuse a command comes before the folder changes, so a typo deletes nothing."""
+    cluster = session.cluster
+    options = session.options
+    earlier = session.earlier_run
 
     # What has this run done so far?
     resumed = newest_checkpoint(cluster, earlier)
     if resumed:
-        table = settle_ranks(table, cluster.size, options.num_gpus, resumed.state.table["ranks"])
-        table = as_the_run_began(table, stored_table(resumed.state.table))
+        started_with = cluster.broadcast(logged_strategy(earlier) if earlier else None)
+        table, shipped = table_to_resume(table, options, resumed.state, started_with)
     else:
+        shipped = shipped_table_of(table)
         settled = cluster.broadcast(earlier.settled_ranks() if earlier else None)
         table = settle_ranks(table, cluster.size, options.num_gpus, settled)
-    with record.doing("reading the pretrained weights", "compile", slow=True):
+    with session.doing("reading the pretrained weights", "compile", slow=True):
         table = settle_model(table, cluster, resumed)
-    note_named_by_user(table.model)
+    note_named_by_user(name for _, name in table.user_code())
 
     # Is this the same job on every rank, and the job that was stopped?
-    job = open_data(table, options, cluster, record.stop, resumed.state.step if resumed else 0)
+    job = open_data(table, options, cluster, session.stop, resumed.state.step if resumed else 0)
     check_ranks_agree(cluster, job, options)
     goals = Goals(job.plan, options)
-    remedies = check_can_resume(job, resumed.state, record.folder.address, record.has_diverged) if resumed else []
+    remedies = check_can_resume(job, resumed.state, session.folder.address, session.has_diverged) if resumed else []
+    with session.doing("building the model", "compile", slow=True):
+        replica, fingerprints = build_replica(job, cluster, options, resumed)
+        identities = _model_identity(replica, resumed, session.folder.address) | _teacher_identity(replica, resumed)
+        identities |= _code_identity(job.table, cluster.broadcast(fingerprints), resumed, session.has_diverged)
+        teachers_score = _describe_teacher(replica) if cluster.rank == 0 and not resumed else None
+        cluster.barrier()
+    state = replace(_run_state(replica, resumed, identities), shipped_table=shipped)
 
-    with record.doing("building the model", "compile", slow=True):
-        engine = build_engine(job, cluster, options, resumed)
-        models = _model_identity(engine, resumed, record.folder.address) | _teacher_identity(engine, resumed)
-        teachers_score = cluster.broadcast(describe_teacher(engine) if cluster.rank == 0 and not resumed else None)
-    state = _run_state(engine, resumed, models)
-
-    record.open(state, resumed, job.plan)
-    for line in describe_start(engine, state, options):
-        record.journal.tell(line)
+    session.open(state, resumed, job.plan)
+    for line in describe_start(replica, state, options):
+        session.journal.tell(line)
+    if shipped and shipped != shipped_table_of(table):
+        session.journal.tell(f"The run goes on with the version of {shipped.name} that it stored.")
     if teachers_score:
-        record.journal.tell(teachers_score)
+        session.journal.tell(teachers_score)
     for change in remedies:
-        record.journal.tell(f"The run had diverged, so this change applies from step {state.step} on: {change}")
+        session.journal.tell(f"The run had diverged, so this change applies from step {state.step} on: {change}")
 
-    if goals.leave_work(state):
-        with record.doing("compiling", "compile", slow=True):
-            warm_up(engine, state.step, record.journal.tell, record.wants_to_stop)
+    if goals.has_work_left(state):
+        with session.doing("compiling", "compile", slow=True):
+            replica = warm_up(replica, state.step, session.journal.tell, session.wants_to_stop)
     # Batch norm sees the parts of a slice, so a resumed run must cut the same, even with more memory.
-    state.splits = engine.execution.parts_per_slice
-    return engine, state
+    state.splits = replica.parts_per_slice
+    return replica, PreciseBN(replica, resumed.tensors if resumed else None), state
 
 
-def build_engine(job: Job, cluster: Cluster, options: JobOptions, resumed: Checkpoint | None) -> Engine:
-    if resumed and resumed.state.order_version > ORDER_VERSION:
-        raise InputError(f"this run uses sample order {resumed.state.order_version}, which needs a newer hvdtrain.")
-    execution = Execution.for_training(job.plan, cluster, options.overlap, resumed.state.splits if resumed else None)
-    precision = execution.precision
-    spec, model, tensors = resumed_model(job, resumed, precision) if resumed else new_model(job, cluster, precision)
-    resources = allot_resources(job, cluster, options, resumed.state.step if resumed else 0)
-    return Engine(job, cluster, model, spec, tensors, execution, resources, options.bucket_mb)
-
-
-def _model_identity(engine: Engine, resumed: Checkpoint | None, log_dir: Path) -> _Identities:
-    """The fingerprint of a user's model function. Refuses to resume with one that has been edited."""
-    spec, cluster = engine.network.spec, engine.cluster
+def _model_identity(replica: Replica, resumed: Checkpoint | None, log_dir: Path) -> _Identities:
+    """Returns the fingerprint of a user's model function. Refuses to resume with one that has been edited."""
+    spec = replica.learner.network.spec
     if ":" not in spec.name:
         return {}
     fingerprint = resumed.state.data.get("model") if resumed else None
-    if cluster.rank == 0:
+    if replica.cluster.rank == 0:
         check_model_unchanged(spec, fingerprint, log_dir, to_train=True)
-        shape = (*min(engine.job.table.image_sizes()), 3) if spec.takes_images else spec.input_shape
+        shape = (*min(replica.job.table.image_sizes()), 3) if spec.takes_images else spec.input_shape
         fingerprint = fingerprint or model_fingerprint(spec, cast(tuple[int, ...], shape))
-    return {"model": cluster.broadcast(fingerprint or {})}
+    return {"model": replica.cluster.broadcast(fingerprint or {})}
 
 
-def _teacher_identity(engine: Engine, resumed: Checkpoint | None) -> _Identities:
-    """Refuses to resume with a teacher that would give other answers."""
-    if not engine.teaching:
+def _teacher_identity(replica: Replica, resumed: Checkpoint | None) -> _Identities:
+    """Returns what decides the teacher's answers. Refuses to resume with a teacher that would give others."""
+    if not isinstance(task := replica.learner.task, Distillation):
         return {}
-    identity = engine.teaching.identity
     stored = resumed.state.data.get("teacher", {}) if resumed else {}
-    if changed := [key for key in stored if stored[key] != identity.get(key)]:
+    if changed := [key for key in stored if stored[key] != task.identity.get(key)]:
         what = "weights" if changed[0] == "fingerprint" else f"settings ({', '.join(changed)})"
         raise InputError(
-            f"{engine.job.table.place('teacher')}: teacher: its {what} have changed since this run began. Restore "
-            "them, choose another --log_dir, or give --clear_log."
+            f"{replica.job.table.place('teacher')}: teacher: its {what} have changed since this run began. {_UNDO}"
         )
-    return {"teacher": identity}
+    return {"teacher": task.identity}
 
 
-def _run_state(engine: Engine, resumed: Checkpoint | None, models: _Identities) -> RunState:
-    job, execution = engine.job, engine.execution
-    state = resumed.state if resumed else RunState(engine.cluster.broadcast(time.time()), {}, {}, {}, ORDER_VERSION, [])
+def _code_identity(
+    table: Table, fingerprints: Fingerprints, resumed: Checkpoint | None, has_diverged: bool
+) -> _Identities:
+    """Returns the fingerprints of the user's own parts. Refuses to resume with a part that has been edited.
+
+    After a divergence the user may mend them. An edited metric changes no training, but earlier scores are forgotten."""
+    stored = resumed.state.data.get("code", {}) if resumed else {}
+    for (role, name), path in table.user_code().items():
+        was = stored.get(f"{role} {name}")
+        now = fingerprints.get(f"{role} {name}")
+        if not (resumed and was and now) or (len(was) == len(now) and np.allclose(was, now, rtol=1e-3, atol=1e-4)):
+            continue
+        if role == "metric":
+            _forget_scores(resumed.state)
+        elif not has_diverged:
+            raise InputError(
+                f"{table.place(*path)}: {role} {name}: no longer computes what it did when this run began. {_UNDO}"
+            )
+    return {"code": fingerprints} if fingerprints else {}
+
+
+def _describe_teacher(replica: Replica) -> str | None:
+    """Returns a line with the teacher's top-1 at the student's smallest image size."""
+    phase = min(replica.job.plan.phases, key=lambda it: it.settings.image_size)
+    split = replica.job.training_split(phase)
+    if not (split and isinstance(task := replica.learner.task, Distillation)):
+        return None
+    return task.describe_teacher(split, phase.settings.image_size, replica.learner.xla)
+
+
+def _run_state(replica: Replica, resumed: Checkpoint | None, identities: _Identities) -> RunState:
+    job = replica.job
     if resumed:
-        _forget_unlike_scores(state, stored_table(state.table).eval, job.table.eval)
+        state = resumed.state
+        if not _measure_the_same(stored_table(state.table).eval, job.table.eval):
+            _forget_scores(state)
+    else:
+        state = RunState(replica.cluster.broadcast(time.time()), {}, {}, {}, ORDER_VERSION, [])
     return replace(
         state,
         table=job.table.to_json(),
-        model=engine.network.spec.to_json(),
-        data=job.data_identity() | models,
-        splits=execution.parts_per_slice,
-        precision=execution.precision,
+        model=replica.learner.network.spec.to_json(),
+        data=job.data_identity() | identities,
+        splits=replica.parts_per_slice,
+        precision=job.table.precision_on(replica.cluster.device.is_gpu),
     )
 
 
-def _forget_unlike_scores(state: RunState, was: Evaluation, now: Evaluation) -> None:
+def _measure_the_same(was: Evaluation, now: Evaluation) -> bool:
+    beside = {"batch_size", "every_epochs", "enabled", "metrics", "plateau", "raw_weights", "sets"}
+    return was.model_dump(exclude=beside) == now.model_dump(exclude=beside)
+
+
+def _forget_scores(state: RunState) -> None:
     """Earlier scores that measured something else are no mark to beat."""
-    beside = {"batch_size", "every_epochs", "enabled", "plateau", "raw_weights", "sets"}
-    if was.model_dump(exclude=beside) != now.model_dump(exclude=beside):
-        state.best = None
-        (state.evaluation or {}).pop("plateau", None)
+    state.best = None
+    (state.evaluation or {}).pop("plateau", None)

@@ -28,7 +28,7 @@ class Goals:
         if self._targets and not plan.table.eval.enabled:
             raise InputError(f"--target_{min(self._targets)} needs evaluations, and the table turns them off.")
 
-    def leave_work(self, run: RunState) -> bool:
+    def has_work_left(self, run: RunState) -> bool:
         is_over = self.target_is_met(run) or self.is_on_plateau(run)
         return (run.step < self.last_step or self.evaluation_is_due(run)) and not is_over
 
@@ -36,7 +36,8 @@ class Goals:
         return self._plan.evaluates_after(run.step) and (run.evaluation or {}).get("step") != run.step
 
     def is_on_plateau(self, run: RunState) -> bool:
-        plateau, latest = self._plan.table.eval.plateau, run.evaluation or {}
+        plateau = self._plan.table.eval.plateau
+        latest = run.evaluation or {}
         if plateau is None or latest.get("step") != run.step or "plateau" not in latest:
             return False
         return latest["plateau"]["waited"] >= plateau.patience
@@ -56,7 +57,9 @@ class StopRequests:
     def __init__(self, clock: Clock, time_limit: float | None, folder: RunFolder | None = None) -> None:
         """With a `folder`, it watches for the stop file there."""
         self.reason: str | None = None
-        self._clock, self._time_limit, self._folder = clock, time_limit, folder
+        self._clock = clock
+        self._time_limit = time_limit
+        self._folder = folder
         if folder:
             with folder.writing(folder.obeyed_stop_file):
                 folder.obeyed_stop_file.unlink(missing_ok=True)
@@ -72,6 +75,6 @@ class StopRequests:
         return self.reason is not None
 
     def leave_if_wanted(self) -> None:
-        """For long work before there is any state to save."""
+        """Raises if a stop is wanted. Long work calls it while there is no state to save yet."""
         if self.wanted():
             raise StoppedEarly(f"stopped by {self.reason} during start-up. Run the same command again.")

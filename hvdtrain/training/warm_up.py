@@ -1,6 +1,5 @@
 """Runs each shape that is still to come, changing no state. That compiles it, and proves that it fits in memory."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -8,137 +7,141 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.cluster.compile_cache import emptied_on_failure
-from hvdtrain.engine.engine import Engine
-from hvdtrain.engine.execution import PhaseExecution
-from hvdtrain.engine.gradients import Sums
+from hvdtrain.engine.allreduce import Sums
+from hvdtrain.engine.batch import Batch
 from hvdtrain.errors import InputError
 from hvdtrain.input.augmentation import device_effects
 from hvdtrain.input.delivery import BATCHES_ON_DEVICE
-from hvdtrain.input.training_batches import Batch, step_numbers
+from hvdtrain.input.training_batches import step_inputs
 from hvdtrain.strategy.micro_batches import MicroBatchRange
 from hvdtrain.strategy.plan import PlannedPhase
 from hvdtrain.terminal import warn
+from hvdtrain.training.precise_bn import batches_kept
+from hvdtrain.training.replica import PhaseExecution, Replica
 
 Tell = Callable[[str], None]
 
 
-def warm_up(engine: Engine, first_step: int, tell: Tell, wants_to_stop: Callable[[], bool] = lambda: False) -> None:
-    with emptied_on_failure(engine.cluster.device.compile_cache, tf.errors.OpError):
-        _connect(engine)
-        _name_transport(engine, tell)
+def warm_up(
+    replica: Replica, first_step: int, tell: Tell, wants_to_stop: Callable[[], bool] = lambda: False
+) -> Replica:
+    """Returns a replica whose every phase and evaluation fits in memory. All ranks must call it."""
+    with emptied_on_failure(replica.cluster.device.compile_cache, tf.errors.OpError):
+        _connect(replica, tell)
         fitted: dict[object, PhaseExecution] = {}
-        for phase in engine.job.plan.phases:
+        for phase in replica.job.plan.phases:
             if phase.end_step <= first_step:
                 continue
-            if any(engine.cluster.allgather(wants_to_stop())):
-                return
-            settings, index = phase.settings, phase.index
-            shape = (settings.batch_size, settings.image_size, settings.freeze_backbone, engine.execution.phases[index])
+            if replica.cluster.any_rank(wants_to_stop()):
+                return replica
+            settings = phase.settings
+            shape = (settings.batch_size, settings.image_size, settings.freeze_backbone, replica.phases[phase.index])
             if shape not in fitted:
-                fitted[shape] = _fit_phase(engine, phase, tell)
-            engine.execution = engine.execution.with_phase(index, fitted[shape])
-        _fit_evaluation(engine, tell)
+                fitted[shape] = _fit_phase(replica, phase, tell)
+            replica = replica.with_phase(phase.index, fitted[shape])
+        return _fit_evaluation(replica, tell)
 
 
-def _connect(engine: Engine) -> None:
-    """NCCL takes its memory at the first allreduce of each kind, and from outside TensorFlow's pool, which never gives
-    any back. So that has to come before the pool has grown."""
-    if engine.cluster.sharing_ranks > 1:
-        engine.cluster.allgather(None)
-        engine.step.connect(_zero_sums(engine))
-        engine.step.reduce(_zero_sums(engine)).tally.numpy()
+def _connect(replica: Replica, tell: Tell) -> None:
+    """Runs the first allreduces, and says what carries them.
 
-
-def _name_transport(engine: Engine, tell: Tell) -> None:
-    transport, warning = engine.cluster.nccl_transport()
+    NCCL takes its memory then, from outside TensorFlow's pool, which never gives any back. So this has to come before
+    the pool has grown."""
+    if replica.allreduce:
+        replica.cluster.barrier()
+        replica.allreduce.connect(replica.learner.zero_sums())
+    transport, warning = replica.cluster.nccl_transport()
     if transport:
         tell(f"NCCL: {transport}")
-    if warning and engine.cluster.rank == 0:
+    if warning and replica.cluster.rank == 0:
         warn(warning)
 
 
-def _fit_phase(engine: Engine, phase: PlannedPhase, tell: Tell) -> PhaseExecution:
-    """Gives up what changes no result first."""
-    table, index, batch_size = engine.job.table, phase.index, phase.settings.batch_size
-    how = engine.execution.phases[index]
-    while not _fits(engine, functools.partial(_try_alone, engine, phase)):
-        problem = f"Phase {index + 1} runs out of memory"
-        if any(engine.cluster.allgather(bool(engine.resources.device_caches))):
-            engine.resources.device_caches.clear()
+def _fit_phase(replica: Replica, phase: PlannedPhase, tell: Tell) -> PhaseExecution:
+    """Finds a way to run the phase that fits on all ranks. It first gives up what changes no result."""
+    cluster = replica.cluster
+    batch_size = phase.settings.batch_size
+    execution = replica.phases[phase.index]
+    while cluster.any_rank(_runs_out_of_memory(_try_step, replica, phase)):
+        problem = f"Phase {phase.index + 1} runs out of memory"
+        if cluster.any_rank(replica.resources.device_caches):
+            replica.resources.device_caches.clear()
             tell(f"{problem}: the images are no longer kept on the device.")
-        elif how.overlap and engine.execution.xla:
-            how = replace(how, overlap=False)
+        elif execution.overlap and replica.learner.xla:
+            execution = replace(execution, overlap=False)
             tell(f"{problem}: the allreduce no longer overlaps the backward pass, which then needs less.")
-        elif how.parts_per_slice < batch_size:
-            how = replace(how, parts_per_slice=min(2 * how.parts_per_slice, batch_size))
+        elif execution.parts_per_slice < batch_size:
+            execution = replace(execution, parts_per_slice=min(2 * execution.parts_per_slice, batch_size))
             tell(
-                f"{problem}: splitting each batch of {batch_size} in {how.parts_per_slice} and accumulating. "
+                f"{problem}: splitting each batch of {batch_size} in {execution.parts_per_slice} and accumulating. "
                 "The global batch is unchanged; batch norm sees the smaller parts."
             )
         else:
             raise InputError(
-                f"{table.place('phases', index)}: even one image runs out of memory. "
+                f"{replica.job.table.place('phases', phase.index)}: even one image runs out of memory. "
                 "Lower image_size or use a smaller model."
             )
-        engine.execution = engine.execution.with_phase(index, how)
-    if how.overlap:  # the one graph that holds both the model and collectives
-        sample = _sample_of(engine.micro_batches(phase))
-        engine.step.overlapped_sums(phase.settings, sample, _blank_batch(engine, phase, sample)).tally.numpy()
-    return how
+        replica = replica.with_phase(phase.index, execution)
+    if execution.overlap and replica.allreduce:  # the one graph that holds both the model and collectives
+        sample = _sample_of(replica.micro_batches(phase))
+        share = replica.share(phase, sample)
+        replica.step.overlapped_sums(_blank_batch(replica, phase, sample), share, replica.allreduce).metrics.numpy()
+    return execution
 
 
-def _try_alone(engine: Engine, phase: PlannedPhase) -> None:
-    """With no collective, in which a rank that ran out of memory would leave the others waiting. In their place, it
-    holds on to as much memory as their results and the waiting batches take."""
-    micro_batches = _sample_of(engine.micro_batches(phase))
-    waiting = BATCHES_ON_DEVICE + 2 + engine.batch_norm.batches_kept(phase) if engine.cluster.device.is_gpu else 0
-    held: list[object] = [_blank_batch(engine, phase, engine.micro_batches(phase)) for _ in range(waiting)]
-    held += [_zero_sums(engine)] if engine.cluster.sharing_ranks > 1 else []
-    count = sum(it.size for it in engine.micro_batches(phase))
-    if cache := engine.resources.device_caches.get(phase.index):
+def _try_step(replica: Replica, phase: PlannedPhase) -> None:
+    """Runs a step without collectives, in which a rank that ran out of memory would leave the others waiting.
+
+    In their place, it holds on to as much memory as their results and the waiting batches take."""
+    micro_batches = replica.micro_batches(phase)
+    state = replica.learner.state
+    waiting = BATCHES_ON_DEVICE + 2 + batches_kept(replica, phase) if replica.cluster.device.is_gpu else 0
+    held: list[object] = [_blank_batch(replica, phase, micro_batches) for _ in range(waiting)]
+    held += [replica.learner.zero_sums()] if replica.allreduce else []
+    count = sum(micro_batch.size for micro_batch in micro_batches)
+    if cache := replica.resources.device_caches.get(phase.index):
         cache.warm_up(count, phase.settings.image_size)
-    if engine.resources.device_augments:
+    if replica.resources.device_augments:
         device_effects.warm_up(phase.settings, count)
-    batch = _blank_batch(engine, phase, micro_batches)
+    sample = _sample_of(micro_batches)
+    batch = _blank_batch(replica, phase, sample)
+    counters = state.snapshot(counters_only=True)  # a step that is not finite changes only these
     try:
-        sums = engine.step.local_sums(
-            phase.settings, micro_batches, batch, engine.execution.phases[phase.index].overlap
-        )
-        with engine.state.counters_kept():  # a step that is not finite changes only those
-            engine.step.update(Sums(sums.gradients, sums.tally * np.nan), batch.rates).numpy()
+        sums = replica.step.local_sums(batch, replica.share(phase, sample))
+        replica.step.update(Sums(sums.gradients, sums.metrics * np.nan), batch).numpy()
     except tf.errors.OpError as error:
         # With sync_batch_norm, the other ranks are waiting inside the model.
-        if engine.job.table.sync_batch_norm and _is_out_of_memory(error):
+        if replica.job.table.sync_batch_norm and _is_out_of_memory(error):
             raise InputError(
-                f"{engine.job.table.place('phases', phase.index)}: runs out of memory, and sync_batch_norm rules out "
+                f"{replica.job.table.place('phases', phase.index)}: runs out of memory, and sync_batch_norm rules out "
                 "accumulation. Give --device_cache_gb 0, lower batch_size and raise ranks, or turn it off."
             ) from error
         raise
+    state.restore(counters)
 
 
-def _fit_evaluation(engine: Engine, tell: Tell) -> None:
-    batch_size = engine.job.table.eval.batch_size
-
-    def attempt() -> None:
-        for evaluator in engine.evaluators:
-            evaluator.warm_up(engine.weights_for_use)
-
-    while not _fits(engine, attempt):
-        if batch_size == 1:
-            raise InputError(f"{engine.job.table.place('eval')}: evaluating even one image runs out of memory.")
-        batch_size //= 2
-        tell(f"Evaluation runs out of memory: trying batches of {batch_size}.")
-        engine.evaluate_in_batches_of(batch_size)
+def _fit_evaluation(replica: Replica, tell: Tell) -> Replica:
+    while replica.cluster.any_rank(_runs_out_of_memory(_try_evaluation, replica)):
+        if replica.evaluation_batch_size == 1:
+            raise InputError(f"{replica.job.table.place('eval')}: evaluating even one image runs out of memory.")
+        replica = replace(replica, evaluation_batch_size=replica.evaluation_batch_size // 2)
+        tell(f"Evaluation runs out of memory: trying batches of {replica.evaluation_batch_size}.")
+    return replica
 
 
-def _fits(engine: Engine, attempt: Callable[[], None]) -> bool:
+def _try_evaluation(replica: Replica) -> None:
+    for evaluator in replica.evaluators:
+        evaluator.warm_up(replica.learner.state.for_inference)
+
+
+def _runs_out_of_memory(attempt: Callable[..., None], *arguments: object) -> bool:
     try:
-        attempt()
+        attempt(*arguments)
     except tf.errors.OpError as error:
         if not _is_out_of_memory(error):
             raise
-        return all(engine.cluster.allgather(False))
-    return all(engine.cluster.allgather(True))
+        return True
+    return False
 
 
 def _is_out_of_memory(error: tf.errors.OpError) -> bool:
@@ -148,18 +151,16 @@ def _is_out_of_memory(error: tf.errors.OpError) -> bool:
 
 
 def _sample_of(micro_batches: list[MicroBatchRange]) -> list[MicroBatchRange]:
-    """Each size once, and at least two where there are several: the second also holds the first's sums."""
+    """Returns one micro-batch of each size. Of several it keeps at least two, as the second holds the first's sums."""
     by_size = {micro_batch.size: micro_batch for micro_batch in micro_batches[1:]}
     return micro_batches[:1] + list(by_size.values())
 
 
-def _blank_batch(engine: Engine, phase: PlannedPhase, micro_batches: list[MicroBatchRange]) -> Batch:
-    count, spec, job = sum(micro_batch.size for micro_batch in micro_batches), engine.network.spec, engine.job
-    shape = (*phase.settings.image_size, 3) if spec.takes_images else spec.input_shape
-    numbers = step_numbers(job.table.seed, job.plan.at(phase.start_step), micro_batches)
-    labels, indices = tf.zeros((count, *spec.label_shape), tf.int64), tf.zeros(count, tf.int64)
-    return Batch(tf.zeros((count, *shape), engine.network.input_dtype), labels, indices, *map(tf.constant, numbers))
-
-
-def _zero_sums(engine: Engine) -> Sums:
-    return tf.nest.map_structure(lambda spec: tf.zeros(spec.shape), Sums.spec(engine.network.parts))
+def _blank_batch(replica: Replica, phase: PlannedPhase, micro_batches: list[MicroBatchRange]) -> Batch:
+    network = replica.learner.network
+    count = sum(micro_batch.size for micro_batch in micro_batches)
+    shape = (*phase.settings.image_size, 3) if network.spec.takes_images else network.spec.input_shape
+    inputs = tf.zeros((count, *shape), network.input_dtype)
+    labels = tf.zeros((count, *network.spec.label_shape), tf.int64)
+    others = step_inputs(replica.job.table, replica.job.plan.at(phase.start_step), micro_batches)
+    return Batch(inputs, labels, tf.zeros(count, tf.int64), *map(tf.constant, others))

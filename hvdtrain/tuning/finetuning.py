@@ -1,5 +1,6 @@
 """`finetune`: prepare, tune, train and report. Each step finds what an earlier start has left."""
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -27,14 +28,14 @@ from hvdtrain.runs.report import RecordedRun, report_html
 from hvdtrain.strategy.loading import load_table
 from hvdtrain.strategy.user_code import require_named_by_user
 from hvdtrain.terminal import say
-from hvdtrain.training.session import train
+from hvdtrain.training.main import train
 from hvdtrain.training.stopping import StopRequests
 from hvdtrain.tuning.measurements import log_beside, read_log, write_file
 from hvdtrain.tuning.options import FinetuneOptions
 from hvdtrain.tuning.session import Tuning, finished_log
 
 if TYPE_CHECKING:
-    from hvdtrain.training.reporting.journal import Callback
+    from hvdtrain.training.journal import Callback
 
 TABLE_NAME = "table.yaml"
 _WEIGHTS = {False: "timm/resnet18.a1_in1k", True: "timm/resnet50.a1_in1k"}  # by whether there is a GPU
@@ -70,7 +71,9 @@ def finetune(
             Tuning(settled, cluster, Clock(), stop, is_ceiling=True).write(table, request)
         loaded = cluster.broadcast(load_table(table) if cluster.rank == 0 else None)
         assert loaded is not None
-        require_named_by_user(loaded.model, table, request.get("model"))  # the folder may be someone else's
+        for role, name in loaded.user_code():  # the folder may be someone else's
+            if json.dumps(name) not in json.dumps(request, default=str):
+                require_named_by_user(name, table, role=role)
 
     training = options.for_training(
         strategy=str(table),
@@ -147,5 +150,5 @@ def _prepared(given: Given, dest: Path, options: FinetuneOptions, cluster: Clust
         signature = cluster.broadcast(prepare_here() if cluster.rank == 0 else None)
         if cluster.local_rank == 0 and getattr(load_manifest(dest), "signature", None) != signature:
             prepare_here()
-        cluster.allgather(None)
+        cluster.barrier()
     return dest

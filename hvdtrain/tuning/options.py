@@ -102,7 +102,7 @@ class FinetuneOptions(TuningOptions, TrainOptions):
     label_column: str | None = _source(None, CONVERTERS["label_column"], "COLUMN", "its column of labels")
     class_columns: Sequence[str] = _source((), CONVERTERS["class_columns"], "A,B", "or its columns of 0 and 1")
     display_every: int | None = _main(
-        None, at_least(0), "STEPS", "print and log a step (default: a 40th of the run, up to 100)"
+        None, at_least(0), "STEPS", "print every nth step (default: a 40th of the run, up to 100)"
     )
     model_dir: None = None
     clear_once: None = None

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from hvdtrain.strategy.optimizers import OPTIMIZERS
 from hvdtrain.strategy.values import means_nothing
 from hvdtrain.tuning.schedule import Stage, phases_of, significant, spans_of
 from hvdtrain.tuning.survey import Survey
@@ -113,10 +114,9 @@ class Recipe:
     @property
     def usual_rate(self) -> float:
         """Where the trials start. It grows about with the root of the batch."""
-        if self.optimizer in ("nesterov", "momentum"):
-            at_128 = 0.01 if self.is_finetuning else 0.4
-        elif self.optimizer in ("lars", "lamb"):
-            at_128 = {"lars": 2, "lamb": 2e-3}[self.optimizer] * (0.1 if self.is_finetuning else 1)
+        traits = OPTIMIZERS[self.optimizer]
+        if traits.usual_rate is not None:
+            at_128 = traits.usual_rate * (traits.finetuning_factor if self.is_finetuning else 1)
         elif self._is_plain_convnet:
             at_128 = 1e-3 if self.is_finetuning else 3e-3
         else:
@@ -125,7 +125,7 @@ class Recipe:
 
     @property
     def head_rate(self) -> float:
-        return {"nesterov": 0.05, "momentum": 0.05, "lars": 2}.get(self.optimizer, 1e-2)
+        return OPTIMIZERS[self.optimizer].head_rate
 
     @property
     def crop_area(self) -> float:
@@ -170,12 +170,13 @@ class Recipe:
 
     def _optimisation(self, rate: float, steps: int) -> dict[str, Any]:
         keys: dict[str, Any] = {"optimizer": self.optimizer}
-        if self.optimizer in ("adamw", "lamb"):
+        if OPTIMIZERS[self.optimizer].decouples_decay:
             keys["weight_decay"] = 0.01 if self.is_finetuning else 0.05
         else:  # what decay takes from the weights over a whole run is about the same in all of the shipped tables
             keys["weight_decay"] = significant(min(max(2 / (rate * steps), 5e-5), 5e-4), 1)
         keys |= {} if self._is_plain_convnet else {"clip_norm": 1}
-        keys |= {"label_smoothing": 0.1} if self.is_finetuning or self.epochs >= 20 else {}
+        smooths = (self.is_finetuning or self.epochs >= 20) and not self.given.get("task")
+        keys |= {"label_smoothing": 0.1} if smooths else {}
         if self.machine.is_gpu:
             return keys | {"loss_scale": "dynamic"}
         return keys | ({"precision": "bf16"} if self.machine.has_fast_bf16 else {})

@@ -118,7 +118,7 @@ class Tuning:
         if cluster.rank == 0:
             write_file(table, table_text(tuned, self._request))
             log.save(file)
-        cluster.allgather(None)
+        cluster.barrier()
         return log.result
 
     def _recall(self, log: Log, file: Path, question: object, measure: Callable[[], Measurement]) -> Measurement:

@@ -23,12 +23,12 @@ from hvdtrain.cluster.connect import Cluster
 from hvdtrain.cluster.devices import Device, refuse_shared_gpus
 from hvdtrain.cluster.monitor import Patience
 from hvdtrain.cluster.watchdog import Watchdog
-from hvdtrain.engine.evaluation import gather_results
 from hvdtrain.runs.checkpoint import RunState
 from hvdtrain.runs.job import Job
 from hvdtrain.runs.options import TrainOptions
 from hvdtrain.strategy.loading import load_table
 from hvdtrain.strategy.plan import Plan
+from hvdtrain.tasks.evaluation import gather_results
 from hvdtrain.training.agreement import check_ranks_agree
 from hvdtrain.training.checkpointing import Saver, newest_checkpoint
 

@@ -5,13 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hvdtrain.engine.learner.network import WeightGroups
 
-from hvdtrain.engine.recipe.weight_groups import WeightGroups
 from hvdtrain.models.registry import build_model
-from hvdtrain.strategy.loading import stored_table
-from tests.engine.test_objective import LABELS, LOGITS, SEVERAL, TEACHERS, WEIGHTS, loss_of
 from tests.engine.test_update import RATES, TINY_VIT, Bench
-from tests.jobs import TIMEOUT, small_table
+from tests.jobs import TIMEOUT
+from tests.tasks.test_classification import LABELS, LOGITS, SEVERAL, TEACHERS, WEIGHTS, loss_of
 
 pytestmark = pytest.mark.long
 
@@ -37,9 +36,12 @@ def theirs(lamb, torch_python, tmp_path_factory):
     ("name", "keys"),
     [
         ("bce", {"loss": "bce", "label_smoothing": 0.1}),
-        ("bce_mixed", {"loss": "bce", "label_smoothing": 0.1, "own_label": 0.3}),
-        ("bce_sum_threshold", {"loss": "bce_sum", "label_smoothing": 0.1, "own_label": 0.3, "target_threshold": 0.3}),
-        ("class_weights", {"own_label": 0.3, "weights": WEIGHTS}),
+        ("bce_mixed", {"loss": "bce", "label_smoothing": 0.1, "mixup_lambda": 0.3}),
+        (
+            "bce_sum_threshold",
+            {"loss": "bce_sum", "label_smoothing": 0.1, "mixup_lambda": 0.3, "target_threshold": 0.3},
+        ),
+        ("class_weights", {"mixup_lambda": 0.3, "weights": WEIGHTS}),
         ("multi_label", {"loss": "bce", "labels": SEVERAL, "weights": WEIGHTS}),
         ("distillation", {"teachers": TEACHERS, "teacher": "any", "teacher_weight": 1, "teacher_temperature": 3}),
     ],
@@ -56,7 +58,7 @@ def test_lamb(theirs, lamb):
 
 
 def test_each_weights_rate_and_decay(theirs):
-    groups = WeightGroups.of(build_model(TINY_VIT), stored_table(small_table(layer_decay=0.75, decayed="kernels")))
+    groups = WeightGroups.of(build_model(TINY_VIT), "kernels", layer_decay=0.75)
     names = {
         "stem_class_token/kernel": "cls_token",
         "stem_position_embedding/kernel": "pos_embed",

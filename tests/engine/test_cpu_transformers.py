@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 from hvdtrain.cluster.devices import Device
-from hvdtrain.engine.kernels.choice import install_device_kernels
+from hvdtrain.engine import kernels
 from hvdtrain.engine.kernels.cpu_transformers import install_cpu_transformer_layers
 from hvdtrain.models.convnext import ConvNeXt
 from hvdtrain.models.spec import ModelSpec
@@ -37,7 +37,7 @@ def test_one_graph_matches_stock_keras_at_every_image_size(name):
     model, random = MODELS[name].build(ModelSpec(name, tuple("abcde"))), np.random.default_rng(0)
     model.set_weights([random.normal(scale=0.5, size=it.shape) for it in model.weights])
     stock, description = traced(model), model.to_json()
-    install_device_kernels(model, Device(False, 1), xla=False)
+    kernels.install(model, name, Device(False, 1), xla=False)
     ours = traced(model)
     assert operations(stock) >= SLOW_OPERATIONS
     assert not operations(ours) & SLOW_OPERATIONS

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from hvdtrain.engine.gradients import MicroBatchInput
+from hvdtrain.engine.batch import Hyperparameters, MicroBatch
+from hvdtrain.engine.step import forward_backward
 from hvdtrain.input.augmentation.mixing import Mix
 from tests import jobs
-from tests.engines import engine_for
+from tests.replicas import replica_for
 
 WATCH_MEMORY = """
 import json, sys, psutil, hvdtrain
@@ -26,17 +27,16 @@ print(json.dumps(sizes))
 
 
 def test_the_fp16_step_has_no_fp32_convolution_and_transposes_no_activation(tiny_data):
-    engine = engine_for(jobs.small_table(model="resnet18", precision="fp16", xla=True), tiny_data)
-    micro_batch = MicroBatchInput(
-        np.zeros((8, 64, 64, 3), np.uint8),
-        np.zeros(8, np.int64),
-        np.int64(0),
-        np.float32(Mix()),
-        np.float32(8),
-        np.zeros(2, np.float32),
-    )
-    compiled = tf.function(engine.step._gradients(False, False)._local_sums, jit_compile=True, autograph=False)
-    hlo = compiled.experimental_get_compiler_ir(MicroBatchInput(*map(tf.constant, micro_batch)))(stage="hlo")
+    replica = replica_for(jobs.small_table(model="resnet18", precision="fp16", xla=True), tiny_data)
+    arrays = np.zeros((8, 64, 64, 3), np.uint8), np.zeros(8, np.int64), np.int64(0), np.float32(Mix())
+    batch = MicroBatch(*map(tf.constant, (*arrays, np.float32(Hyperparameters(0, 0, 0, 0, 0, 0, 8)))))
+    learner = replica.learner
+
+    @tf.function(jit_compile=True, autograph=False)
+    def compiled(batch):
+        return forward_backward(learner, False, batch, *learner.state.read(), [])
+
+    hlo = compiled.experimental_get_compiler_ir(batch)(stage="hlo")
     assert re.findall(r"= (\w+)\[[\d,]*\]\S* convolution\(", hlo) == ["f16"] * (
         3 * 20 - 1
     )  # no gradient for the images

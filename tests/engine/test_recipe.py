@@ -10,17 +10,16 @@ import tensorflow as tf
 import hvdtrain
 from hvdtrain import InputError
 from hvdtrain.datasets.prepare.pipeline import prepare
-from hvdtrain.engine.allreduce import Votes
-from hvdtrain.engine.recipe.class_weights import class_weights
-from hvdtrain.engine.recipe.dropping import Dropping
+from hvdtrain.engine.batch import Hyperparameters
 from hvdtrain.models.registry import build_model
 from hvdtrain.models.spec import ModelSpec
 from hvdtrain.runs.job import open_job
 from hvdtrain.strategy.loading import stored_table
+from hvdtrain.training.building import class_weights, scheduled_dropout
 from tests import jobs
-from tests.engines import engine_for, run_steps
 from tests.jobs import small_table
 from tests.models.tiny import TINY
+from tests.replicas import replica_for, run_steps
 
 
 def table_with(phase, **keys):
@@ -30,9 +29,11 @@ def table_with(phase, **keys):
 @pytest.mark.parametrize(("rule", "rates"), [("linear", [0, 0, 0.2, 0.2, 0.4, 0.4]), ("uniform", [0.4] * 6)])
 def test_each_branch_drops_whole_samples_at_its_rate_and_keeps_the_mean(rule, rates):
     model = build_model(ModelSpec("vit_ti16", ("a", "b"), options=TINY["vit_ti16"] | {"depth": 3}))
-    dropping = Dropping(model, stored_table(table_with({"drop_path": 0.4, "dropout": 0.1}, drop_path_rule=rule)))
+    dropping = scheduled_dropout(
+        model, stored_table(table_with({"drop_path": 0.4, "dropout": 0.1}, drop_path_rule=rule))
+    )
     *branches, head = [layer for layer in model.layers if isinstance(layer, keras.layers.Dropout)]
-    with dropping.at(tf.constant(7, tf.int64), tf.constant([0.4, 0.1])):
+    with dropping.at(tf.constant(7, tf.int64), Hyperparameters(*tf.unstack([0.0, 0, 0, 0, 0.4, 0.1, 1]))):
         outputs = np.array([layer(tf.ones((100_000, 2, 3)), training=True) for layer in branches])
         features = head(tf.ones((100, 100)), training=True).numpy()
         assert (branches[-1](tf.ones((9, 2, 3)), training=False).numpy() == 1).all()
@@ -47,12 +48,17 @@ def test_each_branch_drops_whole_samples_at_its_rate_and_keeps_the_mean(rule, ra
 def test_a_rate_acts_in_its_own_phase_only(tiny_data, frozen):
     phase = {"lr": 0, "batch_size": 30, "image_size": 12, "freeze_backbone": frozen}
     phases = [phase | {"epoch": [0, 1]}, phase | {"epoch": [1, 2], "dropout" if frozen else "drop_path": 0.5}]
-    engine = engine_for(table_with({}, model="vit_ti16", model_options=TINY["vit_ti16"], phases=phases), tiny_data)
-    with closing(engine.batches(range(2))) as batches:
+    replica = replica_for(table_with({}, model="vit_ti16", model_options=TINY["vit_ti16"], phases=phases), tiny_data)
+    with closing(replica.batches(range(2))) as batches:
         first, second = next(batches), next(batches)
+    with closing(replica.batches(range(5, 6))) as batches:
+        later = next(batches)
     plain, dropped = (
-        {float(engine.train_on(phase, first._replace(seeds=it.seeds), Votes())[0][0]) for it in (first, second, first)}
-        for phase in engine.job.plan.phases
+        {
+            float(replica.train_on(phase, first._replace(seeds=it.seeds, hyperparameters=own.hyperparameters))[0][0])
+            for it in (first, second, first)
+        }
+        for phase, own in zip(replica.job.plan.phases, (first, later), strict=True)
     )
     assert len(plain) == 1 and len(dropped - plain) == 2
 
@@ -60,7 +66,7 @@ def test_a_rate_acts_in_its_own_phase_only(tiny_data, frozen):
 @pytest.mark.parametrize("key", ["drop_path", "dropout"])
 def test_a_model_with_no_place_for_a_rate_is_refused(tiny_data, key):
     with pytest.raises(InputError, match=f"{key} needs a Dropout layer named"):
-        engine_for(table_with({key: 0.1}), tiny_data)
+        replica_for(table_with({key: 0.1}), tiny_data)
 
 
 def test_class_weights_by_name_and_by_count(tiny_data):
@@ -97,4 +103,4 @@ def test_a_student_learns_from_its_teacher_alone_and_resumes_only_with_the_same_
     with pytest.raises(InputError, match="teacher: its weights have changed"):
         train(student, tiny_data, "student")
     with pytest.raises(InputError, match=r"teacher .*student.* such as 'another', have no single match"):
-        run_steps(engine_for(student | {"teacher": str(tmp_path / "student")}, tmp_path / "data"), range(1))
+        run_steps(replica_for(student | {"teacher": str(tmp_path / "student")}, tmp_path / "data"), range(1))

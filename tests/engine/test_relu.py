@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from hvdtrain.engine.kernels.batch_norm import install_kernels
+from hvdtrain.engine.kernels.batch_norm import install_batch_norm
 from hvdtrain.engine.kernels.relu import install_lean_relus
 
 
@@ -29,7 +29,7 @@ def test_outputs_and_gradients_are_those_of_the_stock_layers(training, shape):
         return [outputs, *tape.gradient(outputs, [inputs, *model.trainable_variables], upstream)]
 
     expected = results(inputs)
-    install_kernels(model, None, fuse_inference=True)
+    install_batch_norm(model, None, fuse_inference=True)
     install_lean_relus(model)
     function = tf.function(results, jit_compile=True, autograph=False)
     operations = [op.type for op in function.get_concrete_function(inputs).graph.get_operations()]

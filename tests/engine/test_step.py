@@ -8,15 +8,14 @@ import pytest
 import tensorflow as tf
 
 from hvdtrain import InputError
-from hvdtrain.engine.allreduce import Votes
-from hvdtrain.engine.gradients import Gradients
-from hvdtrain.engine.objective import class_logits, cross_entropy, label_ranks, mixed
-from hvdtrain.engine.warm_up import warm_up
+from hvdtrain.engine import step
 from hvdtrain.input.augmentation.mixing import Mix
 from hvdtrain.models.registry import build_model
 from hvdtrain.models.tensors import named_variables
-from tests.engines import engine_for, run_steps
+from hvdtrain.tasks.classification import class_logits, cross_entropy, label_ranks, mixed
+from hvdtrain.training.warm_up import warm_up
 from tests.jobs import small_table
+from tests.replicas import replica_for, run_steps
 
 RANDOM = np.random.default_rng(0)
 
@@ -31,15 +30,15 @@ def one_phase(**changes):
 )
 def test_a_step_is_the_mean_of_keras_gradients_over_slices(tiny_data, model, options):
     settings = {"optimizer": "momentum", "weight_decay": 0, "model": model, "model_options": options}
-    engine = engine_for(small_table(ranks=2, phases=one_phase(), **settings), tiny_data)
-    run_steps(engine, range(2))  # away from the zero gammas of a new ResNet
-    before = engine.state.copy_to_host()
-    with closing(engine.batches(range(2, 3))) as batches:
+    replica = replica_for(small_table(ranks=2, phases=one_phase(), **settings), tiny_data)
+    run_steps(replica, range(2))  # away from the zero gammas of a new ResNet
+    before = replica.learner.state.copy_to_host()
+    with closing(replica.batches(range(2, 3))) as batches:
         images, labels, *_ = next(batches)
-    run_steps(engine, range(2, 3))
-    after = engine.state.copy_to_host()
+    run_steps(replica, range(2, 3))
+    after = replica.learner.state.copy_to_host()
 
-    stock = build_model(engine.network.spec)
+    stock = build_model(replica.learner.network.spec)
     variables, per_slice = named_variables(stock), []
     for x, y in zip(tf.split(images, 2), tf.split(labels, 2), strict=True):
         for name, variable in variables.items():
@@ -62,61 +61,60 @@ def test_a_step_is_the_mean_of_keras_gradients_over_slices(tiny_data, model, opt
 
 @pytest.mark.parametrize(("xla", "graphs"), [(False, 1), (True, 2)])
 def test_at_most_one_trace_a_shape(tiny_data, monkeypatch, xla, graphs):
-    traces, trace = [], Gradients._local_sums
-    monkeypatch.setattr(
-        Gradients, "_local_sums", lambda self, micro_batch: traces.append(micro_batch) or trace(self, micro_batch)
-    )
-    engine = engine_for(small_table(xla=xla), tiny_data)
-    warm_up(engine, 0, print)
+    traces = []
+    trace = step.forward_backward
+    monkeypatch.setattr(step, "forward_backward", lambda *arguments: traces.append(arguments) or trace(*arguments))
+    replica = replica_for(small_table(xla=xla), tiny_data)
+    warm_up(replica, 0, print)
     assert len(traces) == graphs
-    run_steps(engine, range(18))
+    run_steps(replica, range(18))
     assert len(traces) == graphs
 
 
 @pytest.mark.parametrize(("precision", "xla"), [("fp16", True), ("fp16", False), ("bf16", False)])
 def test_half_precision_follows_fp32(tiny_data, precision, xla):
     table = small_table(model="tests.user_models:without_dropout", ranks=1, phases=one_phase(lr=0.05))
-    full, half = (engine_for(table | it, tiny_data) for it in ({}, {"precision": precision, "xla": xla}))
-    losses = [np.array(run_steps(engine, range(8)))[:, 0] for engine in (full, half)]
+    full, half = (replica_for(table | it, tiny_data) for it in ({}, {"precision": precision, "xla": xla}))
+    losses = [np.array(run_steps(replica, range(8)))[:, 0] for replica in (full, half)]
     np.testing.assert_allclose(*losses, atol=0.03)
     assert not np.array_equal(*losses)
-    assert half.state.model.trainable[0].dtype == tf.float32
+    assert half.learner.state.model.trainable[0].dtype == tf.float32
 
 
 def test_a_frozen_backbone_stays_as_it_is(tiny_data):
     phases = one_phase(freeze_backbone=True) + one_phase(epoch=[2, 3])
-    engine = engine_for(small_table(ranks=3, phases=phases, embedding=2, optimizer="adamw"), tiny_data)
-    start = engine.state.copy_to_host()
+    replica = replica_for(small_table(ranks=3, phases=phases, embedding=2, optimizer="adamw"), tiny_data)
+    start = replica.learner.state.copy_to_host()
 
     def changed():
-        now = engine.state.copy_to_host()
+        now = replica.learner.state.copy_to_host()
         return {name.split("/")[1] for name in start if name.startswith("model/") and (start[name] != now[name]).any()}
 
-    run_steps(engine, range(10))
+    run_steps(replica, range(10))
     assert changed() == {"embedding", "dense.0"}
-    run_steps(engine, range(10, 11))
+    run_steps(replica, range(10, 11))
     assert {"conv2d.0", "batchnormalization.0"} < changed()
 
 
 def test_dropout_differs_between_steps(tiny_data):
-    engine = engine_for(small_table(ranks=1, phases=one_phase(lr=0)), tiny_data)
-    with closing(engine.batches(range(2))) as batches:
+    replica = replica_for(small_table(ranks=1, phases=one_phase(lr=0)), tiny_data)
+    with closing(replica.batches(range(2))) as batches:
         first, second = next(batches), next(batches)
     same_images = [first._replace(seeds=batch.seeds) for batch in (first, second, first)]
-    losses = [float(engine.train_on(engine.job.plan.phases[0], batch, Votes())[0][0]) for batch in same_images]
+    losses = [float(replica.train_on(replica.job.plan.phases[0], batch)[0][0]) for batch in same_images]
     assert losses[0] == losses[2] != losses[1]
 
 
 def test_running_out_of_memory_splits_the_phase_before_step_0(tiny_data):
     table = small_table(model="tests.user_models:fussy", model_options={"pixels": 5 * 12 * 12})
-    engine, said = engine_for(table, tiny_data), []
-    warm_up(engine, 0, said.append)
-    assert engine.execution.parts_per_slice == [1, 2]
+    replica, said = replica_for(table, tiny_data), []
+    replica = warm_up(replica, 0, said.append)
+    assert replica.parts_per_slice == [1, 2]
     assert "Phase 2 runs out of memory" in said[0] and "batches of 2" in said[-1]
-    assert np.isfinite(run_steps(engine, range(9, 12))).all()
-    assert engine.evaluator.evaluate(engine.weights_for_use).summary()["count"] == 101
+    assert np.isfinite(run_steps(replica, range(9, 12))).all()
+    assert replica.evaluator.evaluate(replica.learner.state.for_inference).summary()["count"] == 101
     with pytest.raises(InputError, match="even one image runs out of memory"):
-        warm_up(engine_for(table | {"model_options": {"pixels": 1}}, tiny_data), 0, print)
+        warm_up(replica_for(table | {"model_options": {"pixels": 1}}, tiny_data), 0, print)
 
 
 def test_one_logit_gives_the_sigmoid_loss():

@@ -6,16 +6,18 @@ import pytest
 import tensorflow as tf
 
 from hvdtrain import InputError
-from hvdtrain.engine.gradients import Sums
-from hvdtrain.engine.loss_scale import LossScale
-from hvdtrain.engine.network import Network
-from hvdtrain.engine.recipe.weight_groups import WeightGroups
-from hvdtrain.engine.state import State
-from hvdtrain.engine.update import decay_term, update
+from hvdtrain.engine.allreduce import Sums
+from hvdtrain.engine.batch import Hyperparameters
+from hvdtrain.engine.dropout import ScheduledDropout
+from hvdtrain.engine.learner import Learner, LossScale, State
+from hvdtrain.engine.network import Network, WeightGroups
+from hvdtrain.engine.step import Step, update
 from hvdtrain.models.registry import build_model
 from hvdtrain.models.spec import ModelSpec
 from hvdtrain.models.tensors import tensors_of
 from hvdtrain.strategy.loading import stored_table
+from hvdtrain.tasks.classification import Classification
+from hvdtrain.training.building import build_optimizer, loss_scaling
 from tests.jobs import small_table
 from tests.models.tiny import TINY
 
@@ -30,18 +32,24 @@ class Bench:
         model = build_model(spec, seed=0)
         self.start = tensors_of(model)
         self.table = stored_table(small_table(**{"weight_decay": DECAY} | changes))
-        self.network = Network(model, spec, bucket_bytes=1000, groups=WeightGroups.of(model, self.table))
-        self.scaling = LossScale.of(self.table, precision)
-        self.state = State(self.network, self.table, self.scaling, {f"model/{k}": v for k, v in self.start.items()})
-        shapes = {name: shape for part in self.network.parts for name, shape in part.weights.shapes.items()}
+        groups = WeightGroups.of(model, self.table.decayed, self.table.layer_decay)
+        self.network = Network(model, spec, bucket_bytes=1000, groups=groups)
+        optimizer = build_optimizer(self.table)
+        scaling = loss_scaling(self.table, precision)
+        self.state = State(self.network, optimizer, scaling, {f"model/{k}": v for k, v in self.start.items()})
+        parts = self.network, self.state, Classification(False), optimizer, ScheduledDropout(), scaling
+        self.learner = Learner(*parts, slices=self.table.ranks, mix_size=6, xla=False, is_on_gpu=False)
+        shapes = {name: shape for part in self.network.segments for name, shape in part.weights.shapes.items()}
         random = np.random.default_rng(0)
         self.gradients = [{k: random.normal(size=s).astype(np.float32) for k, s in shapes.items()} for _ in RATES]
 
     def step(self, gradients, rate):
         scale = float(self.state.loss_scale.numpy()) * self.table.ranks
-        flats = [tf.constant(part.weights.pack(gradients) * scale) for part in self.network.parts]
-        tally = tf.ones(3 + sum(part.statistics.size for part in self.network.parts))
-        update(self.network, self.state, self.table, self.scaling, Sums(flats, tally), tf.constant([rate, 0.9]))
+        flats = [tf.constant(part.weights.pack(gradients) * scale) for part in self.network.segments]
+        sums = Sums(flats, tf.ones(self.learner.sums_spec().metrics.shape))
+        hyperparameters = tf.constant(Hyperparameters(rate, 0.9, self.table.weight_decay, 0, 0, 0, 1), tf.float32)
+        values = update(self.learner, sums, hyperparameters).numpy()
+        self.metrics = dict(zip(Step(self.learner).metric_names, values, strict=True))
         return self.state.copy_to_host()
 
     def check_against(self, reference):
@@ -55,9 +63,10 @@ class Bench:
 
 
 def test_a_new_resnet50_has_the_recipes_decay_term():
-    bench = Bench(ModelSpec("resnet50", tuple(map(str, range(1000)))))
-    assert float(decay_term(bench.network, bench.state, 2e-4)) == pytest.approx(2.677, abs=0.01)
-    assert sum(part.weights.size for part in bench.network.parts) == 25_557_032
+    bench = Bench(ModelSpec("resnet50", tuple(map(str, range(1000)))), weight_decay=2e-4)
+    bench.step(bench.gradients[0], 0.1)
+    assert bench.metrics["l2_penalty"] == pytest.approx(2.677, abs=0.01)
+    assert sum(part.weights.size for part in bench.network.segments) == 25_557_032
 
 
 @pytest.mark.parametrize("name", ["nesterov", "momentum"])
@@ -104,9 +113,10 @@ def test_lars_matches_its_paper():
 
 
 def test_clipping_is_by_the_global_norm():
-    bench = Bench(optimizer="momentum", clip_norm=2, weight_decay=0)
+    bench = Bench(optimizer="momentum", clip_norm=2, weight_decay=0, precision="fp16")
     result = bench.step(bench.gradients[0], 1.0)
-    clipped, _ = tf.clip_by_global_norm(list(bench.gradients[0].values()), 2)
+    clipped, norm = tf.clip_by_global_norm(list(bench.gradients[0].values()), 2)
+    assert bench.metrics["grad_norm"] == pytest.approx(float(norm)) and norm > 2
     for name, expected in zip(bench.gradients[0], clipped, strict=True):
         np.testing.assert_allclose(bench.start[name] - result[f"model/{name}"], expected, atol=1e-6)
 

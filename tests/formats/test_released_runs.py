@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -10,8 +9,7 @@ from hvdtrain.models.registry import build_model
 from hvdtrain.models.spec import ModelSpec
 from hvdtrain.models.tensors import named_variables
 from hvdtrain.runs import checkpoint, folder
-from hvdtrain.strategy.loading import load_table, shipped_tables, stored_table
-from hvdtrain.strategy.overrides import Overrides, as_the_run_began, override
+from hvdtrain.strategy import loading
 from tests import jobs
 
 HERE = Path(__file__).parent
@@ -39,26 +37,38 @@ def test_our_resnets_keep_their_tensor_names():
     assert sorted(names) == (HERE / "resnet8-tensors.txt").read_text().split()
 
 
-@pytest.mark.parametrize("name", ["imagenet-104min", "imagenet-37ep"])
-def test_a_run_begun_under_the_former_crop_resumes_with_the_same_command(tiny_data, tmp_path, name):
-    for size in ("160", "320"):
-        shutil.copytree(tiny_data / "24", tmp_path / size)
-    former = tmp_path / "former.yaml"
-    former.write_text(re.sub(r"^every_phase.*", "", shipped_tables()[name].read_text(), flags=re.MULTILINE))
-    flags = {"data_dir": tmp_path, "model": "tests.user_models:without_dropout", "batch_size": 1, "verbosity": 0}
-
-    def hash_after(strategy, run, steps):
-        return hvdtrain.train(strategy, log_dir=tmp_path / run, max_steps=steps, **flags)["weights_sha256"]
-
-    hash_after(former, "old", 1)
-    hash_after(name, "old", 2)
-    assert hash_after(name, "old", 3) == hash_after(former, "straight", 3) != hash_after(name, "new", 3)
+def ship(table, folder, monkeypatch):
+    """Makes `table` the only shipped one, as a release would."""
+    (folder / "shipped").mkdir(exist_ok=True)
+    (folder / "shipped" / "ours.yaml").write_text(json.dumps(table))
+    monkeypatch.setattr(loading, "pipelines_dir", lambda: folder / "shipped")
 
 
-def test_a_run_begun_from_keras_weights_resumes_under_the_name_of_its_table():
-    today = load_table("mobilenet-embedding")
-    began = stored_table(today.to_json() | {"pretrained": "keras", "mean": 0, "std": 255})
-    assert as_the_run_began(today, began).to_json() == began.to_json()
-    assert as_the_run_began(today, stored_table(today.to_json())).to_json() == today.to_json()
-    asked = as_the_run_began(override(today, Overrides(pretrained="mine.h5")), began)
-    assert (asked.pretrained, asked.std) == ("mine.h5", began.std)
+@pytest.mark.parametrize("is_released_format", [False, True])
+def test_a_run_of_a_shipped_table_resumes_with_the_version_that_it_stored(
+    tiny_data, tmp_path, monkeypatch, is_released_format
+):
+    def hash_after(run, steps, **flags):
+        flags |= {"data_dir": tiny_data, "lr": 0.03, "verbosity": 0}
+        return hvdtrain.train("ours", log_dir=tmp_path / run, max_steps=steps, **flags)["weights_sha256"]
+
+    first = jobs.small_table(model="tests.user_models:without_dropout")
+    ship(first, tmp_path, monkeypatch)
+    straight = hash_after("straight", 3)
+    with monkeypatch.context() as patch:
+        if is_released_format:  # which does not name its shipped table
+            patch.setattr("hvdtrain.training.startup.shipped_table_of", lambda table: None)
+        hash_after("old", 1)
+    ship(first | {"optimizer": "adamw", "phases": first["phases"][:1]}, tmp_path, monkeypatch)
+    hash_after("old", 2)
+    assert hash_after("old", 3) == straight != hash_after("new", 3)
+    with pytest.raises(hvdtrain.InputError, match="seed"):
+        hash_after("old", 4, seed=9)
+
+
+def test_a_flag_that_is_left_out_on_resuming_a_shipped_table_is_refused(tiny_data, tmp_path, monkeypatch):
+    ship(jobs.small_table(model="tests.user_models:without_dropout"), tmp_path, monkeypatch)
+    flags = {"data_dir": tiny_data, "log_dir": tmp_path / "run", "verbosity": 0}
+    hvdtrain.train("ours", seed=9, max_steps=1, **flags)
+    with pytest.raises(hvdtrain.InputError, match="seed"):
+        hvdtrain.train("ours", **flags)

@@ -25,10 +25,10 @@ from hvdtrain.input.caches.host import HostCache
 from hvdtrain.input.caches.slots import NO_SLOT, Slots
 from hvdtrain.input.decoding import decode_flawless, draw_crop, shrinks_for
 from hvdtrain.input.shared_memory import SharedFile
-from tests.engines import engine_for
 from tests.input.test_batches import DAMAGE, smooth_picture, write_records
 from tests.input.test_decoding import ENCODINGS, spans
 from tests.jobs import jpeg_of, small_table
+from tests.replicas import replica_for
 
 SIDES, FLIPS = st.integers(1, 40), st.integers(0, 3)
 # 8 px is small enough for the decoder to shrink some windows.
@@ -75,14 +75,14 @@ def test_any_crop_on_the_device_is_the_decoders(rows, columns, size, flip, encod
     np.testing.assert_array_equal(found[0], expected)
 
 
-def images_of(engine, steps=range(18)):
-    with closing(engine.batches(steps)) as batches:
+def images_of(replica, steps=range(18)):
+    with closing(replica.batches(steps)) as batches:
         return [next(batches).inputs.numpy().tobytes() for _ in steps]
 
 
 @pytest.fixture(scope="module")
 def uncached(tiny_data):
-    return images_of(engine_for(TABLE, tiny_data, cache_gb=0))
+    return images_of(replica_for(TABLE, tiny_data, cache_gb=0))
 
 
 @pytest.mark.parametrize(
@@ -91,25 +91,25 @@ def uncached(tiny_data):
     ids=str,
 )
 def test_batches_are_the_same(tiny_data, uncached, options):
-    engine = engine_for(TABLE, tiny_data, **options)
-    resources = engine.resources
+    replica = replica_for(TABLE, tiny_data, **options)
+    resources = replica.resources
     slots = resources.device_caches[0].slots if "device_cache_gb" in options else resources.host_slots[0]
     assert slots.hold_all == (options["cache_gb"] != 3e-4) and slots.share > 0.2
-    assert images_of(engine) == uncached
+    assert images_of(replica) == uncached
 
 
 def test_kept_images_are_not_read_again(tiny_data, monkeypatch):
     table = small_table(every_phase={"data_dir": "24", "crop_area": 1})  # each image is then wanted at one scale
-    engine = engine_for(table, tiny_data, cache_gb=1)
-    images_of(engine, range(5))
-    first = engine.evaluator.evaluate(engine.weights_for_use).summary()
+    replica = replica_for(table, tiny_data, cache_gb=1)
+    images_of(replica, range(5))
+    first = replica.evaluator.evaluate(replica.learner.state.for_inference).summary()
     monkeypatch.delattr(RecordReader, "_read_image")
-    assert len(images_of(engine, range(5, 10))) == 5
-    assert engine.evaluator.evaluate(engine.weights_for_use).summary() == first
+    assert len(images_of(replica, range(5, 10))) == 5
+    assert replica.evaluator.evaluate(replica.learner.state.for_inference).summary() == first
 
 
 def test_evaluation_keeps_what_fits_and_gives_the_same(tiny_data):
-    data = engine_for(small_table(), tiny_data, cache_gb=3e-5).evaluator.data
+    data = replica_for(small_table(), tiny_data, cache_gb=3e-5).evaluator.data
     first, second = ([it.inputs.numpy().tobytes() for it in data.read(data.batches, 1, "/CPU:0")] for _ in range(2))
     assert first == second
     assert 0 < sum(images.nbytes for images in data._kept.values()) <= 30_000
@@ -120,11 +120,11 @@ def test_a_sets_cache_is_let_go_when_its_phases_are_over(tmp_path):
         write_records(tmp_path / folder, [jpeg_of(smooth_picture(32, 32, seed)) for seed in range(4)])
     phases = [{"epoch": [2 * n, 2 * n + 2], "data_dir": folder} for n, folder in enumerate("ab")]
     table = small_table(ranks=1, phases=phases, every_phase={"lr": 1, "batch_size": 4, "image_size": 20})
-    engine = engine_for(table, tmp_path, cache_gb=2e-5)  # room for one of the two
-    assert [slots.hold_all for slots in engine.resources.host_slots.values()] == [True, True]
-    link = engine.resources.host_caches[0].file.invitation()
-    images_of(engine, range(4))
-    assert list(engine.resources.host_caches) == [1] and SharedFile.join(link) is None
+    replica = replica_for(table, tmp_path, cache_gb=2e-5)  # room for one of the two
+    assert [slots.hold_all for slots in replica.resources.host_slots.values()] == [True, True]
+    link = replica.resources.host_caches[0].file.invitation()
+    images_of(replica, range(4))
+    assert list(replica.resources.host_caches) == [1] and SharedFile.join(link) is None
 
 
 @pytest.mark.parametrize("options", [{"cache_gb": 1, "input_workers": 1}, {"device_cache_gb": 1}], ids=str)
@@ -133,19 +133,19 @@ def test_damage_is_still_named(tmp_path, options):
     write_records(tmp_path / "24", [*jpegs[:3], DAMAGE["table"](jpegs[3])])
     phases = [{"epoch": [0, 2], "lr": 1, "batch_size": 4, "image_size": 40}]
     with pytest.raises(InputError, match=r"train-00000-of-00001, offset [1-9]"):
-        images_of(engine_for(small_table(ranks=1, phases=phases), tmp_path, **options), range(1))
+        images_of(replica_for(small_table(ranks=1, phases=phases), tmp_path, **options), range(1))
 
 
 def test_a_device_that_would_give_other_pixels_is_not_used(tiny_data, monkeypatch):
     crop = DeviceCache.crop
     monkeypatch.setattr(DeviceCache, "crop", lambda *arguments: crop(*arguments) // 2)
-    assert not engine_for(TABLE, tiny_data, device_cache_gb=1).resources.device_caches
+    assert not replica_for(TABLE, tiny_data, device_cache_gb=1).resources.device_caches
 
 
 def test_workers_outlast_stop_signals_and_a_killed_one_is_an_error(tiny_data):
     phases = [{"epoch": [0, 50], "lr": 1, "batch_size": 5, "image_size": 12}]
-    engine, before = engine_for(small_table(phases=phases), tiny_data, input_workers=1), psutil.Process().children()
-    with closing(engine.batches(range(250))) as batches:
+    replica, before = replica_for(small_table(phases=phases), tiny_data, input_workers=1), psutil.Process().children()
+    with closing(replica.batches(range(250))) as batches:
         (worker,) = set(psutil.Process().children()) - set(before)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
             worker.send_signal(number)

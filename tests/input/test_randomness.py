@@ -60,7 +60,7 @@ def test_crops_follow_the_stated_area_and_aspect():
 
 @pytest.mark.parametrize("alpha", [0.2, 1, 4])
 def test_mixup_draws_from_a_beta_distribution(alpha):
-    shares = [draw_mix(phase(mixup=alpha), key(step)).own_label for step in range(1000)]
+    shares = [draw_mix(phase(mixup=alpha), key(step)).mixup_lambda for step in range(1000)]
     assert stats.kstest(shares, "beta", (alpha, alpha)).pvalue > 0.01
 
 
@@ -69,7 +69,7 @@ def test_cutmix_weighs_labels_by_the_area_of_the_box():
     for step in range(50):
         mix = draw_mix(phase(cutmix=1, image_size=(20, 30)), key(step))
         assert 0 <= mix.top <= mix.bottom <= 20 and 0 <= mix.left <= mix.right <= 30
-        assert mix.own_label == pytest.approx(1 - (mix.bottom - mix.top) * (mix.right - mix.left) / 600)
+        assert mix.mixup_lambda == pytest.approx(1 - (mix.bottom - mix.top) * (mix.right - mix.left) / 600)
 
 
 def test_the_square_canvas_draws_as_the_aws_script_does():

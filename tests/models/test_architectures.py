@@ -6,16 +6,16 @@ import pytest
 from PIL import Image
 
 from hvdtrain import InputError
-from hvdtrain.engine.partition import cut_model
+from hvdtrain.engine.buckets import cut_model
 from hvdtrain.models.registry import build_model
 from hvdtrain.models.resampling import bicubic_matrix
 from hvdtrain.models.spec import ModelSpec
 from hvdtrain.models.structure import block_numbers, drop_path_layers, is_kernel
 from hvdtrain.models.tensors import named_variables, walk
 from hvdtrain.models.vit import attention_cores
-from tests.engines import engine_for, run_steps
 from tests.jobs import small_table
 from tests.models.tiny import TINY
+from tests.replicas import replica_for, run_steps
 
 PIXELS = np.random.default_rng(0).normal(size=(2, 13, 22, 3)).astype(np.float32)
 FAMILIES = ["vit_ti16", "convnext_t", pytest.param("mobilenet_v2", marks=pytest.mark.long)]
@@ -67,11 +67,11 @@ def test_it_is_made_of_stock_layers_and_cuts_into_buckets(name, tmp_path):
 
 @pytest.mark.parametrize("name", [FAMILIES[0], *(pytest.param(it, marks=pytest.mark.long) for it in list(TINY)[1:])])
 def test_it_trains_its_head_and_then_everything_at_another_size(name, tiny_data):
-    engine = engine_for(two_sizes(name), tiny_data)
-    before, moved = engine.state.copy_to_host(), []
+    replica = replica_for(two_sizes(name), tiny_data)
+    before, moved = replica.learner.state.copy_to_host(), []
     for step in range(2):
-        run_steps(engine, range(step, step + 1))
-        now = engine.state.copy_to_host()
+        run_steps(replica, range(step, step + 1))
+        now = replica.learner.state.copy_to_host()
         moved.append({key for key in now if key.startswith("model/") and (now[key] != before[key]).any()})
     assert moved[0] == {"model/head/kernel", "model/head/bias"}
     assert moved[1] >= {key for key in before if key.startswith("model/") and key.endswith("kernel")}
@@ -82,7 +82,7 @@ def test_it_trains_its_head_and_then_everything_at_another_size(name, tiny_data)
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
 def test_xla_and_half_precision_give_the_same_first_losses(name, precision, tiny_data):
     tables = two_sizes(name), two_sizes(name, xla=True, precision=precision)
-    plain, compiled = ([it[0] for it in run_steps(engine_for(table, tiny_data), range(2))] for table in tables)
+    plain, compiled = ([it[0] for it in run_steps(replica_for(table, tiny_data), range(2))] for table in tables)
     assert compiled == pytest.approx(plain, rel=1e-3 if precision == "fp32" else 0.05)
 
 
@@ -143,4 +143,4 @@ def test_positions_are_resampled_as_pillow_does():
 )
 def test_what_cannot_be_built_is_refused(name, options, message, tiny_data):
     with pytest.raises(InputError, match=message):
-        engine_for(small_table(model=name, model_options=options), tiny_data)
+        replica_for(small_table(model=name, model_options=options), tiny_data)

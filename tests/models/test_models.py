@@ -7,7 +7,7 @@ import pytest
 from scipy import ndimage
 
 from hvdtrain import InputError
-from hvdtrain.engine.partition import cut_model
+from hvdtrain.engine.buckets import cut_model
 from hvdtrain.models.applications import application_names, application_normalisation
 from hvdtrain.models.registry import MODELS, build_model
 from hvdtrain.models.spec import ModelSpec

@@ -13,8 +13,8 @@ from hvdtrain.models.pretrained import load_pretrained, transplant
 from hvdtrain.models.registry import build_model
 from hvdtrain.models.spec import ModelSpec
 from tests import jobs
-from tests.engines import engine_for
 from tests.jobs import small_table
+from tests.replicas import replica_for
 
 
 @pytest.fixture(scope="module")
@@ -45,12 +45,12 @@ def test_a_subset_is_scored_with_its_indices_among_the_thousand(photos, timm_fil
 
 
 def test_other_classes_get_a_new_head_and_the_sources_preprocessing(tiny_data, timm_file):
-    engine = engine_for(small_table(model="resnet18", pretrained=timm_file, blur_pool=True), tiny_data)
-    tensors, source = engine.state.copy_to_host(), safetensors.numpy.load_file(timm_file)
+    replica = replica_for(small_table(model="resnet18", pretrained=timm_file, blur_pool=True), tiny_data)
+    tensors, source = replica.learner.state.copy_to_host(), safetensors.numpy.load_file(timm_file)
     assert tensors["model/head/kernel"].shape == (512, 4)
     assert (tensors["model/stage4_block2_bn2/moving_variance"] == source["layer4.1.bn2.running_var"]).all()
-    assert engine.network.spec.bn_epsilon == 1e-5
-    assert engine.network.spec.normalisation.mean == pytest.approx((123.675, 116.28, 103.53))
+    assert replica.learner.network.spec.bn_epsilon == 1e-5
+    assert replica.learner.network.spec.normalisation.mean == pytest.approx((123.675, 116.28, 103.53))
 
 
 @pytest.mark.parametrize(
@@ -74,11 +74,11 @@ def test_a_keras_weights_file(tiny_data, tmp_path, include_top):
     source = keras.applications.MobileNetV2((96, 96, 3), 0.35, include_top, weights=None)
     source.save_weights(file := tmp_path / "imagenet.weights.h5")
     table = small_table(model="MobileNetV2", pretrained=str(file), model_options={"alpha": 0.35}, embedding=2)
-    engine = engine_for(table, tiny_data)
-    tensors = engine.state.copy_to_host()
+    replica = replica_for(table, tiny_data)
+    tensors = replica.learner.state.copy_to_host()
     assert (tensors["model/Conv_1/kernel"] == source.get_layer("Conv_1").kernel.numpy()).all()
     assert tensors["model/predictions/kernel"].shape == (2, 4)
-    assert engine.network.spec.normalisation.std == (127.5, 127.5, 127.5)
+    assert replica.learner.network.spec.normalisation.std == (127.5, 127.5, 127.5)
 
 
 def tiny(classes):
@@ -107,17 +107,18 @@ def test_an_earlier_run(tiny_data, tmp_path):
         jobs.write_table(tmp_path, small_table(mean="data")), data_dir=tiny_data, log_dir=tmp_path / "run", max_steps=2
     )
     earlier = jobs.checkpoint(tmp_path / "run")
-    engine = engine_for(small_table(pretrained=str(tmp_path / "run"), seed=5), tiny_data)
+    replica = replica_for(small_table(pretrained=str(tmp_path / "run"), seed=5), tiny_data)
     assert all(
-        (engine.state.copy_to_host()[f"model/{name}"] == it).all() for name, it in earlier.group("model").items()
+        (replica.learner.state.copy_to_host()[f"model/{name}"] == it).all()
+        for name, it in earlier.group("model").items()
     )
-    assert engine.network.spec.normalisation.mean == pytest.approx((130, 130, 95), abs=3)
+    assert replica.learner.network.spec.normalisation.mean == pytest.approx((130, 130, 95), abs=3)
     with pytest.raises(hvdtrain.InputError, match=r"does not fit the model: stem_conv/kernel is missing"):
-        engine_for(small_table(pretrained=str(tmp_path / "run"), model="resnet8"), tiny_data)
+        replica_for(small_table(pretrained=str(tmp_path / "run"), model="resnet8"), tiny_data)
 
 
 def test_an_application_that_scales_its_own_input_is_not_normalised_twice(tiny_data):
-    normalisation = engine_for(small_table(model="MobileNetV3Small"), tiny_data).network.spec.normalisation
+    normalisation = replica_for(small_table(model="MobileNetV3Small"), tiny_data).network.spec.normalisation
     assert (normalisation.mean, normalisation.std) == ((0, 0, 0), (1, 1, 1))
 
 

@@ -9,15 +9,15 @@ import hvdtrain
 from hvdtrain import InputError
 from hvdtrain.cluster.connect import Cluster
 from hvdtrain.cluster.devices import Device
-from hvdtrain.engine.recipe.teaching import Teaching
 from hvdtrain.models.registry import build_model
 from hvdtrain.models.spec import ModelSpec
 from hvdtrain.models.teacher import load_teacher
 from hvdtrain.models.tensors import assign
-from hvdtrain.training.teacher_score import describe_teacher
+from hvdtrain.tasks.classification import Classification
+from hvdtrain.tasks.distillation import Distillation
 from tests import jobs
-from tests.engines import engine_for
 from tests.models import foreign
+from tests.replicas import replica_for
 
 PIXELS = np.random.default_rng(0).normal(size=(2, 12, 12, 3)).astype(np.float32)
 
@@ -52,7 +52,9 @@ def test_a_teacher_sees_its_own_size_unless_the_run_began_otherwise(tmp_path, si
     for student, shown in ((STUDENT, scaled), (replace(STUDENT, resizes_for_teacher=False), np.float32(crops))):
         teacher = load_teacher(vit_teacher(tmp_path), student, Cluster(Device(False, 2)), "fp32")
         expected, any_size = teacher.model(shown / 127.5 - 1), tf.TensorSpec([None, None, None, 3], tf.uint8)
-        taught = tf.function(Teaching(teacher).logits, jit_compile=xla, autograph=False)
+        taught = tf.function(
+            Distillation(Classification(False), teacher, 1, 1).teachers_logits, jit_compile=xla, autograph=False
+        )
         found = taught.get_concrete_function(any_size, UNMIXED)(tf.constant(crops), UNMIXED)
         np.testing.assert_allclose(found, expected, atol=1e-5)
 
@@ -61,10 +63,10 @@ def test_a_run_says_how_well_its_teacher_scores(tiny_data, tmp_path):
     tensors = foreign.transformers_vit(4) | {"classifier.bias": np.float32([0, 99, 0, 0])}  # always class1
     config = foreign.VIT_CONFIG | {"id2label": [f"class{label}" for label in range(4)]}
     teacher = foreign.save(tmp_path, tensors, config, foreign.VIT_PROCESSOR)
-    engine = engine_for(jobs.small_table(model="tests.user_models:without_dropout", teacher=teacher), tiny_data)
-    split = engine.job.training_split(engine.job.plan.phases[0])
+    replica = replica_for(jobs.small_table(model="tests.user_models:without_dropout", teacher=teacher), tiny_data)
+    split = replica.job.training_split(replica.job.plan.phases[0])
     expected = f"has {np.mean(split.labels[:128] == 1):.0%} top-1 on 128 .* of 12x12 px. Most .* is wrong"
-    assert re.search(expected, describe_teacher(engine))
+    assert re.search(expected, replica.learner.task.describe_teacher(split, (12, 12), xla=False))
 
 
 def test_a_softmax_teaches_no_multi_label_student(tmp_path):

@@ -60,16 +60,16 @@ def _watch_steps(probe):
 
     def claim_and_watch(*arguments):
         device = claim_device(*arguments)
-        from hvdtrain.engine.engine import Engine
         from hvdtrain.input.augmentation import device_effects
         from hvdtrain.input.caches.device import DeviceCache
+        from hvdtrain.training.replica import Replica
 
         # These compare pixels, which are all zero here. Told that they agree, the run takes the path of a real GPU.
         wrong_operations = device_effects._wrong_operations
         device_effects._wrong_operations = lambda increasing: wrong_operations(increasing)[:0]
         DeviceCache.agrees_with_host = lambda *_: True
-        train_on = Engine.train_on
-        Engine.train_on = lambda *arguments: probe.note_step() or train_on(*arguments)
+        train_on = Replica.train_on
+        Replica.train_on = lambda *arguments: probe.note_step() or train_on(*arguments)
         return device
 
     connect.claim_device = claim_and_watch

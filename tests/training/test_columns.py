@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from hvdtrain.errors import InputError
 from hvdtrain.terminal import LOG_STYLE, wants_columns
-from hvdtrain.training.reporting.columns import Columns
+from hvdtrain.training.observers.terminal import Columns
 from tests import jobs
 
 SHARES = st.floats(0, 1)

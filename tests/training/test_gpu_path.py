@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,12 +13,12 @@ from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
 import hvdtrain
 from hvdtrain.cluster.compile_cache import use_compile_cache
-from hvdtrain.engine.gradients import Gradients
-from hvdtrain.engine.warm_up import warm_up
+from hvdtrain.engine.step import Step
 from hvdtrain.runs.options import DeviceOptions
+from hvdtrain.training.warm_up import warm_up
 from tests import jobs
-from tests.engines import engine_for, run_steps
 from tests.jobs import small_table, summary, train
+from tests.replicas import replica_for, run_steps
 
 PLAIN = "tests.user_models:without_dropout"
 SHARE_THE_CACHE = """
@@ -41,18 +42,18 @@ def test_the_graph_of_many_ranks_computes_what_one_rank_does(tiny_data, xla, ove
     """On the first rank's share."""
     phases = [{"epoch": [0, 1], "lr": 0.1, "batch_size": 5, "image_size": 12}]
     table = small_table(model=PLAIN, ranks=4, phases=phases, xla=xla)
-    many = engine_for(table, tiny_data, as_ranks=2, bucket_mb=0.0001, overlap=overlap)
-    one = engine_for(table | {"xla": False}, tiny_data)
-    one.micro_batches = many.micro_batches
-    assert len(many.network.parts) > 1 and len(many.micro_batches(many.job.plan.phases[0])) == 2
+    many = replica_for(table, tiny_data, as_ranks=2, bucket_mb=0.0001, overlap=overlap)
+    one = replica_for(table | {"xla": False}, tiny_data)
+    one = replace(one, cluster=many.cluster)
+    assert len(many.learner.network.segments) > 1 and len(many.micro_batches(many.job.plan.phases[0])) == 2
     np.testing.assert_allclose(run_steps(many, range(3)), run_steps(one, range(3)), atol=1e-5)
 
 
 def test_what_a_step_runs_outside_xla_has_kernels_that_stay_on_a_gpu(tiny_data):
     """The wheel lists its GPU kernels without a GPU. A missing one would move its operation to the host in silence."""
-    engine = engine_for(small_table(compression="fp16"), tiny_data, as_ranks=2, bucket_mb=0.002)
-    run_steps(engine, range(1))
-    functions = engine.step._cut, engine.step._add, engine.step.reduce
+    replica = replica_for(small_table(compression="fp16"), tiny_data, as_ranks=2, bucket_mb=0.002)
+    run_steps(replica, range(1))
+    functions = replica.step._split, replica.step._add, replica.allreduce._graph
     graphs = [concrete.graph for function in functions for concrete in function._list_all_concrete_functions()]
     operations = [it for graph in graphs for it in graph.get_operations() if "CPU" not in it.device]
     used = {(it.type, it.get_attr("T")) for it in operations if "T" in it.node_def.attr}
@@ -69,26 +70,26 @@ def test_what_a_step_runs_outside_xla_has_kernels_that_stay_on_a_gpu(tiny_data):
 
 def test_the_warm_up_changes_no_state(tiny_data):
     table = small_table(optimizer="adamw", ema=0.5, compression="fp16", loss_scale="dynamic")
-    engine = engine_for(table, tiny_data, as_ranks=2, overlap=True)
-    run_steps(engine, range(2))
-    before = engine.state.copy_to_host()
-    warm_up(engine, 2, print)
-    np.testing.assert_equal(engine.state.copy_to_host(), before)
+    replica = replica_for(table, tiny_data, as_ranks=2, overlap=True)
+    run_steps(replica, range(2))
+    before = replica.learner.state.copy_to_host()
+    warm_up(replica, 2, print)
+    np.testing.assert_equal(replica.learner.state.copy_to_host(), before)
 
 
 def test_short_of_memory_the_batch_is_split_last(tiny_data, monkeypatch):
-    def limited(self, micro_batch, call=Gradients.__call__):
-        if len(micro_batch.labels) > 3:
+    def limited(self, batch, share, call=Step.local_sums):
+        if max(share.micro_batch_sizes) > 3:
             raise tf.errors.NotFoundError(None, None, "All configs failed during profiling: RESOURCE_EXHAUSTED")
-        return call(self, micro_batch)
+        return call(self, batch, share)
 
-    monkeypatch.setattr(Gradients, "__call__", limited)
+    monkeypatch.setattr(Step, "local_sums", limited)
     table = small_table(model=PLAIN, xla=True, phases=small_table()["phases"][:1])
-    engine, said = engine_for(table, tiny_data, as_ranks=6, overlap=True, device_cache_gb=1), []
-    warm_up(engine, 0, said.append)
+    replica, said = replica_for(table, tiny_data, as_ranks=6, overlap=True, device_cache_gb=1), []
+    replica = warm_up(replica, 0, said.append)
     remedies = ["no longer kept on the device", "no longer overlaps", "splitting each batch of 5 in 2"]
     assert all(remedy in line for remedy, line in zip(remedies, said, strict=True))
-    assert np.isfinite(run_steps(engine, range(1))).all()
+    assert np.isfinite(run_steps(replica, range(1))).all()
 
 
 @pytest.mark.long

@@ -21,7 +21,7 @@ def parse_options(words: Sequence[str]) -> TrainOptions:
 
 
 def run(args: argparse.Namespace) -> int:
-    from hvdtrain.training.session import train
+    from hvdtrain.training.main import train
 
     summary, exit_code = train(flags.options_from(args, TrainOptions))
     if args.json and launched_rank() == 0:

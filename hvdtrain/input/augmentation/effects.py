@@ -39,7 +39,9 @@ class UserAugmentation:
         with user_code.blaming("augment", self._name):
             result = self._function(image, np.random.Generator(np.random.PCG64(seed)))
         if not isinstance(result, np.ndarray) or (result.shape, result.dtype) != (image.shape, image.dtype):
-            found = f"{result.dtype} of shape {result.shape}" if isinstance(result, np.ndarray) else type(result).__name__
+            found = (
+                f"{result.dtype} of shape {result.shape}" if isinstance(result, np.ndarray) else type(result).__name__
+            )
             raise InputError(f"augment {self._name}: returned {found}. It should return uint8 of shape {image.shape}.")
         return result
 

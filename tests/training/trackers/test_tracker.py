@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from hvdtrain.runs.checkpoint import RunState
 from hvdtrain.runs.options import TrainOptions
-from hvdtrain.training.reporting.trackers import forwarder
-from hvdtrain.training.reporting.trackers.content import TABLE_HASH, Point, TrackedRun, point_of
-from hvdtrain.training.reporting.trackers.feed import Feed
+from hvdtrain.training.observers.trackers import forwarder
+from hvdtrain.training.observers.trackers.content import TABLE_HASH, Point, TrackedRun, point_of
+from hvdtrain.training.observers.trackers.tracker import Tracker
 from tests.jobs import TIMEOUT
 from tests.training.trackers.services import WandbStandIn, offline_runs, wait_until
 
@@ -31,15 +31,19 @@ ROWS = [(0, 3.0, None), (1, 2.0, None), (2, None, 0.5), (2, 1.0, None), (3, 0.5,
 LOSSES = [(step, loss) for step, loss, _ in ROWS if loss]
 
 
+def keeps(record):
+    return record["kind"] != "samples"
+
+
 def one_start(service, saved, new, rate=0.1, timeout=TIMEOUT, **result):
     options = TrainOptions(log_dir=Path("runs/first"), tracker=service, tracker_timeout=timeout)
     state = RunState(1.7e9, {"phases": [{"lr": rate}], "model_options": {"a'b": 1}}, {}, {}, 1, [])
     summary = {"hvdtrain": "1", "data_dir": "data", "world_size": 2, "total_steps": 4}
-    feed = Feed(options, state, summary, "".join(json.dumps(record) + "\n" for record in saved))
+    tracker = Tracker(options, state, summary, "".join(json.dumps(record) + "\n" for record in saved), keeps)
     for record in new:
-        feed.add(record)
-    feed.finish(summary | result)
-    feed.close()
+        tracker.on_record(record)
+    tracker.on_end(summary | result)
+    tracker.close()
 
 
 def fail_then_resume(service):
@@ -165,16 +169,16 @@ def test_a_server_that_never_answers_blocks_nothing_and_leaves_nothing(service, 
     before = psutil.Process().children(recursive=True)
     options = TrainOptions(log_dir=Path("run"), tracker=service, tracker_timeout=0.1)
     summary = {"hvdtrain": "1", "data_dir": "data", "world_size": 2, "total_steps": 4, "status": "done"}
-    feed = Feed(options, RunState(1.7e9, {}, {}, {}, 1, []), summary, "")
+    tracker = Tracker(options, RunState(1.7e9, {}, {}, {}, 1, []), summary, "", keeps)
     mute_server.settimeout(TIMEOUT)
     with mute_server.accept()[0]:
         started = set(psutil.Process().children(recursive=True)) - set(before)
         for process in started:
             process.suspend()  # so that the pipe fills
         for step in range(5000):
-            feed.add({"kind": "train", "step": step, "loss": 1.0})
-        feed.finish(summary)
-        feed.close()
+            tracker.on_record({"kind": "train", "step": step, "loss": 1.0})
+        tracker.on_end(summary)
+        tracker.close()
     assert "lacks the end of this run" in capfd.readouterr().err
     wait_until(lambda: not any(map(is_alive, started)))
 

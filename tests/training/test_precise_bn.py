@@ -9,7 +9,7 @@ from keras import layers
 
 import hvdtrain
 from tests import jobs
-from tests.engines import engine_for
+from tests.replicas import replica_for
 
 PHASE = {"epoch": [0, 2], "lr": 0.05, "batch_size": 25, "image_size": 8}
 
@@ -32,7 +32,7 @@ def train(table, data, folder, **flags):
 def test_the_statistics_of_the_weights_and_of_their_average_are_those_of_the_latest_batches(tiny_data, tmp_path):
     table = table_of(ema=0.9, mean=0, std=100)
     summary = train(table, tiny_data, tmp_path)
-    with closing(engine_for(table, tiny_data).batches(range(3, 6))) as batches:
+    with closing(replica_for(table, tiny_data).batches(range(3, 6))) as batches:
         slices = np.stack([next(batches).inputs.numpy() for _ in range(3)]).reshape(6, 25, 64, 3)
     saved = jobs.checkpoint(tmp_path)
     for group in map(saved.group, ("model", "ema")):

@@ -11,7 +11,7 @@ import wandb
 
 from hvdtrain.errors import EXIT_DONE, EXIT_FAILED
 from hvdtrain.terminal import warn
-from hvdtrain.training.reporting.trackers.content import DEFAULT_PROJECT, REPLACED, RUN_ID, Point, TrackedRun, row_of
+from hvdtrain.training.observers.trackers.content import DEFAULT_PROJECT, REPLACED, RUN_ID, Point, TrackedRun, row_of
 
 
 class WandbWriter:

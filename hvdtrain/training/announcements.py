@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from hvdtrain.engine.engine import Engine
 from hvdtrain.input.resources import Resources
 from hvdtrain.metrics.wording import describe_earlier_best, describe_only_answer, describe_raw, describe_scores
 from hvdtrain.runs.checkpoint import RunState
@@ -11,25 +10,30 @@ from hvdtrain.runs.options import TrainOptions
 from hvdtrain.strategy.micro_batches import rank_count_advice
 from hvdtrain.strategy.pixel_scale import rescaled_statistics, rescaling_notice
 from hvdtrain.terminal import duration
+from hvdtrain.training.replica import Replica
 from hvdtrain.version import VERSION
 
 
-def describe_start(engine: Engine, state: RunState, options: TrainOptions) -> Iterator[str]:
-    plan, table, cluster = engine.job.plan, engine.job.table, engine.cluster
+def describe_start(replica: Replica, state: RunState, options: TrainOptions) -> Iterator[str]:
+    plan = replica.job.plan
+    table = replica.job.table
+    cluster = replica.cluster
+    spec = replica.learner.network.spec
     device = cluster.device.model if cluster.device.is_gpu else f"CPU ({cluster.device.cores} thread(s) each)"
-    execution, scaling = engine.execution, engine.execution.scaling
-    numerics = execution.precision + (" with XLA" if execution.xla else "")
+    scaling = replica.learner.scaling
+    numerics = state.precision + (" with XLA" if replica.learner.xla else "")
     if scaling.initial != 1:
         numerics += f", loss scale {'dynamic' if scaling.is_dynamic else format(scaling.initial, 'g')}"
     yield f"hvdtrain {VERSION}: {options.strategy} on {cluster.size} rank(s), {device}, {numerics}"
     source = f" from {table.pretrained}" if table.pretrained else ""
     yield (
-        f"{table.model}{source}, {engine.network.spec.classes} classes, "
+        f"{table.model}{source}, {spec.classes} classes, "
         f"{table.optimizer}, weight decay {table.weight_decay:g}, seed {table.seed}; batches and rates are for "
         f"{plan.slices} rank(s)"
     )
     for phase in plan.phases:
-        settings, parts = phase.settings, execution.parts_per_slice[phase.index]
+        settings = phase.settings
+        parts = replica.parts_per_slice[phase.index]
         size = "" if table.synthetic else "{}x{} px, ".format(*settings.image_size)
         first_rate, last_rate = settings.first_and_last_rate()
         passes = -(-plan.slices * parts // cluster.size)
@@ -38,15 +42,15 @@ def describe_start(engine: Engine, state: RunState, options: TrainOptions) -> It
             f"{phase.global_batch}, rate {first_rate:g} to {last_rate:g} ({settings.lr_method})"
             + (f", each batch of {settings.batch_size} split in {parts}" if parts > 1 else "")
             + (f", accumulated over {passes} passes" if passes > 1 else "")
-            + _where_images_are_kept(engine.resources, phase.index)
+            + _where_images_are_kept(replica.resources, phase.index)
         )
     if advice := rank_count_advice(plan, cluster.size):
         yield advice
-    in_use = engine.network.spec.normalisation  # a resumed run keeps its own
+    in_use = spec.normalisation  # a resumed run keeps its own
     is_rescaled = all(getattr(in_use, key) == values for key, values in rescaled_statistics(table).items())
     if is_rescaled and (notice := rescaling_notice(table)):
         yield notice
-    if execution.precision == "bf16" and cluster.device.is_before_ampere:
+    if state.precision == "bf16" and cluster.device.is_before_ampere:
         yield "This GPU has no bf16 arithmetic, and computes it slowly in fp32. --precision fp16 uses its tensor cores."
     if table.sync_batch_norm:
         yield "XLA is off, because sync_batch_norm puts collectives inside the model."

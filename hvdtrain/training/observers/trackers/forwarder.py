@@ -15,8 +15,8 @@ from typing import Any, TextIO
 
 from hvdtrain.errors import EXIT_DONE, EXIT_FAILED, without_passwords
 from hvdtrain.terminal import say, warn
-from hvdtrain.training.reporting.trackers.content import Point, TrackedRun, Writer
-from hvdtrain.training.reporting.trackers.services import SERVICES
+from hvdtrain.training.observers.trackers.content import Point, TrackedRun, Writer
+from hvdtrain.training.observers.trackers.services import SERVICES
 
 _SECONDS_BETWEEN_SENDS = 1.0
 _MAX_SECONDS_BETWEEN_TRIES = 30.0

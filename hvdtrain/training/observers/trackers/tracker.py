@@ -1,4 +1,4 @@
-"""Rank 0's end of a tracker. Only `close` waits, and nothing here raises."""
+"""Sends a run to MLflow or Weights & Biases through another process. Only `close` waits, and nothing here raises."""
 
 import hashlib
 import json
@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -19,19 +20,29 @@ from hvdtrain.runs.logs import Record
 from hvdtrain.runs.options import TrainOptions
 from hvdtrain.signals import shielding_children
 from hvdtrain.terminal import warn
-from hvdtrain.training.reporting.trackers import forwarder
-from hvdtrain.training.reporting.trackers.content import TABLE_HASH, TrackedRun, flattened, point_of, row_of
-from hvdtrain.training.reporting.trackers.services import SERVICES
+from hvdtrain.training.observers import Observer
+from hvdtrain.training.observers.trackers import forwarder
+from hvdtrain.training.observers.trackers.content import TABLE_HASH, TrackedRun, flattened, point_of, row_of
+from hvdtrain.training.observers.trackers.services import SERVICES
 
 _KINDS = ("train", "eval")
 _LEFT_OUT_OF_RESULT = ("format", "worst_classes")
 
 
-class Feed:
-    def __init__(self, options: TrainOptions, state: RunState, summary: dict[str, Any], metrics: str) -> None:
+class Tracker(Observer):
+    def __init__(
+        self,
+        options: TrainOptions,
+        state: RunState,
+        summary: dict[str, Any],
+        metrics: str,
+        keeps: Callable[[Record], bool],
+    ) -> None:
         """`metrics` are the lines of metrics.jsonl so far. All are offered again, which fills any gap."""
         assert options.tracker
-        self._service, self._timeout = SERVICES[options.tracker], options.tracker_timeout
+        self._service = SERVICES[options.tracker]
+        self._timeout = options.tracker_timeout
+        self._keeps = keeps
         saved = [record for record in map(json.loads, metrics.splitlines()) if record.get("kind") in _KINDS]
         run = _tracked_run(options, state, summary, saved)
         self._messages: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
@@ -45,15 +56,15 @@ class Feed:
             )
         self._messages.put({"service": options.tracker, "run": run, "is_quiet": not options.verbosity})
         for record in saved:
-            self.add(record, run.started + record.get("seconds", 0))
+            self._messages.put({"point": point_of(record, run.started + record.get("seconds", 0))})
         self._thread = threading.Thread(target=self._write, name="tracker", daemon=True)
         self._thread.start()
 
-    def add(self, record: Record, at: float | None = None) -> None:
-        if record["kind"] in _KINDS:
-            self._messages.put({"point": point_of(record, at or time.time())})
+    def on_record(self, record: Record) -> None:
+        if self._keeps(record):
+            self._messages.put({"point": point_of(record, time.time())})
 
-    def finish(self, summary: dict[str, Any]) -> None:
+    def on_end(self, summary: dict[str, Any]) -> None:
         result = {key: value for key, value in summary.items() if key not in _LEFT_OUT_OF_RESULT}
         self._messages.put({"result": flattened(result)})
 

@@ -10,7 +10,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 
 from hvdtrain.terminal import warn
-from hvdtrain.training.reporting.trackers.content import DEFAULT_PROJECT, REPLACED, RUN_ID, Point, TrackedRun, row_of
+from hvdtrain.training.observers.trackers.content import DEFAULT_PROJECT, REPLACED, RUN_ID, Point, TrackedRun, row_of
 
 _STATUSES = {"done": "FINISHED", "stopped": "KILLED"}
 

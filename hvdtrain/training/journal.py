@@ -1,0 +1,59 @@
+"""The run folder's logs and summary. Only rank 0 writes them; every rank keeps the log's end, for its checkpoints."""
+
+import json
+import sys
+import threading
+from typing import Any
+
+from hvdtrain.atomic import write_atomically
+from hvdtrain.runs import logs
+from hvdtrain.runs.folder import FORMAT_VERSION, RunFolder
+from hvdtrain.runs.options import TrainOptions
+from hvdtrain.runs.records import LogTail, read_records
+from hvdtrain.version import VERSION
+
+
+class Journal:
+    def __init__(self, folder: RunFolder | None, options: TrainOptions) -> None:
+        """`folder` is None on the ranks that stay silent."""
+        self._folder = folder
+        self._tail = LogTail()
+        self._summary_lock = threading.Lock()  # the checkpoint writer and the watchdog update it too
+        self.screen = (sys.stderr if options.json else sys.stdout) if folder and options.verbosity else None
+        self.summary: dict[str, Any] = {"format": FORMAT_VERSION, "hvdtrain": VERSION}
+        self.is_open = False
+
+    def open(self, table: dict[str, Any], metrics: str) -> None:
+        """Rewinds the logs to a checkpoint's `metrics`. Until then, they stay as the last job left them."""
+        records = list(read_records(metrics.splitlines(keepends=True), "the checkpoint's metrics.jsonl"))
+        for record in records:
+            self._tail.add(record["step"], logs.metrics_line(record))
+        self.is_open = True
+        if self._folder:
+            with self._folder.writing(self._folder.path):
+                write_atomically(self._folder.table, json.dumps(table, indent=1) + "\n")
+                logs.rewind_logs(self._folder, records)
+
+    def metrics(self) -> str:
+        return self._tail.text()
+
+    def tell(self, message: str, on_screen: bool = True) -> None:
+        """Adds a line for people to the text log, and shows it."""
+        if self.screen and on_screen:
+            print(message + "\n", end="", file=self.screen, flush=True)
+        if self._folder:
+            logs.append(self._folder, self._folder.text_log, message + "\n")
+
+    def log(self, record: logs.Record) -> None:
+        metrics_line = logs.metrics_line(record)
+        self._tail.add(record["step"], metrics_line)
+        if self._folder:
+            logs.append(self._folder, self._folder.metrics, metrics_line)
+        if line := logs.text_line(record):
+            self.tell(line, on_screen=False)
+
+    def summarise(self, **fields: Any) -> None:
+        with self._summary_lock:
+            self.summary |= fields
+            if self._folder:
+                self._folder.write_summary(self.summary)

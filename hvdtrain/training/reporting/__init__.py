@@ -1,1 +1,0 @@
-"""What a run says: to the terminal, its logs and TensorBoard."""
