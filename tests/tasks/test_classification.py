@@ -31,7 +31,7 @@ def loss_of(labels=LABELS, mixup_lambda=1.0, weights=None, teachers=None, logits
     if teachers is None:
         return task.loss(tf.convert_to_tensor(logits), batch)
     spec = ModelSpec("tests.user_models:small", tuple("abcde"))
-    teacher = Teacher(model=build_model(spec), spec=spec, outputs=None, image_size=None)
+    teacher = Teacher(model=build_model(spec), spec=spec, outputs=[], image_size=None)
     distillation = Distillation(task, teacher, table.teacher_weight, table.teacher_temperature)
     return distillation.loss(tf.convert_to_tensor(logits), batch, tf.constant(teachers))
 
