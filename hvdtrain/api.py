@@ -39,7 +39,7 @@ def prepare(
     **options: Any,
 ) -> dict[str, Any]:
     """Writes training shards, and returns what `hvdtrain prepare --json` prints. Keywords are that command's flags."""
-    from hvdtrain.datasets.prepare import pipeline, settings
+    from hvdtrain.datasets.prepare import settings
 
     if dest is None:
         raise InputError("give dest, the folder to write.")
@@ -50,9 +50,8 @@ def prepare(
             raise InputError("give sizes or strategy, not both.")
         with _table_options(Overrides, strategy, {}) as given:
             options["sizes"] = settings.sizes_for(given.table or load_table(given.strategy))
-    paths = [None if it is None else flags.path(it) for it in (source, train, validation)]
-    keywords = flags.converted(settings.CONVERTERS, options)
-    return pipeline.prepare(settings.given_source(*paths), flags.path(dest), **keywords).document()
+    asked = flags.options_from_keywords(settings.PrepareOptions, options | {"train": train, "validation": validation})
+    return settings.prepare_as_asked(None if source is None else flags.path(source), flags.path(dest), asked).document()
 
 
 def plan(strategy: Strategy, **options: Any) -> dict[str, Any]:
@@ -69,13 +68,14 @@ def train(
     `strategy` is a table's name or file, or the table as a dict. `model`, in it or as a keyword, may be a function
     from the number of classes to a Keras model.
 
-    `callback` runs on rank 0 with each record of metrics.jsonl. If it returns True, the run saves and stops.
+    `callback` runs on rank 0 with the record of every step and every evaluation.
+    If it returns True, the run saves and stops.
     If it raises, the run saves and stops, and the error is raised here. So is Ctrl-C's KeyboardInterrupt.
     """
-    from hvdtrain.training import session
+    from hvdtrain.training import main
 
     with deferring_stop_signals(), _table_options(TrainOptions, strategy, options) as given:
-        summary, _ = session.train(given, callback)
+        summary, _ = main.train(given, callback)
     pass_on(summary["reason"])  # another rank may have had the signal
     return summary
 

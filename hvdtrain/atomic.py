@@ -8,8 +8,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from hvdtrain.stores.path import StorePath
-
 PARTIAL_SUFFIX = ".partial"
 
 
@@ -46,7 +44,7 @@ def _copy_access(old: os.stat_result, descriptor: int) -> None:
 
 def write_atomically(path: Path, content: bytes | str) -> None:
     content = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-    if isinstance(path, StorePath):
+    if getattr(path, "writes_atomically", False):
         path.write_bytes(content)
         return
     with atomic_file(path) as file:

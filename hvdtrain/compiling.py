@@ -56,8 +56,8 @@ def _program(function: Callable[..., Any], name: str) -> Any:
 def _make_names_repeatable() -> None:
     """Patches TensorFlow to number our functions by their names.
 
-    It ends a function's name with a count of all tensors made so far, and the name is part of the cache's key. A resumed
-    run has made other tensors than its first start, so it would find nothing."""
+    It ends a function's name with a count of all tensors made so far, and the name is part of the cache's key. A
+    resumed run has made other tensors than its first start, so it would find nothing."""
     original = concrete_function._inference_name
     counts: dict[str, Iterator[int]] = defaultdict(itertools.count)
 

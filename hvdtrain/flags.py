@@ -5,13 +5,15 @@ A converter takes what a user typed or passed, and returns the value or raises B
 
 import argparse
 import dataclasses
+import functools
 import json
-import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
+
+from pydantic import Field, TypeAdapter, ValidationError
 
 from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.locations import user_path
@@ -32,13 +34,15 @@ class Flag:
     metavar: str | None
     help: str  # may mention {default}
     group: str | None
+    aliases: tuple[str, ...] = ()  # other spellings on the command line, with their dashes
+    one_of: str | None = None  # flags that share this name exclude each other
 
 
 def flag_group(title: str | None) -> Callable[..., Any]:
     """Returns the function that declares a field as a flag under that title."""
 
-    def flag(default: object, convert: Converter, metavar: str | None, help: str) -> Any:
-        declared = Flag(convert, metavar, help.replace("{default}", str(default)), title)
+    def flag(default: object, convert: Converter, metavar: str | None, help: str, **more: Any) -> Any:
+        declared = Flag(convert, metavar, help.replace("{default}", str(default)), title, **more)
         return dataclasses.field(default=default, metadata={"flag": declared})
 
     return flag
@@ -49,17 +53,14 @@ def flags_of(kind: type) -> dict[str, Flag]:
 
 
 def options_from_keywords(kind: type[Options], keywords: Mapping[str, object]) -> Options:
-    return kind(**converted({name: flag.convert for name, flag in flags_of(kind).items()}, keywords))
-
-
-def converted(flags: Mapping[str, Converter], keywords: Mapping[str, object]) -> dict[str, Any]:
-    """None stands for the default, and is left out."""
+    """Returns the options that a Python call asks for. None stands for the default."""
+    flags = {name: flag.convert for name, flag in flags_of(kind).items()}
     values = {}
     for keyword, value in keywords.items():
         if value is None:
             continue
         name = keyword.replace("-", "_")
-        is_negated = name not in flags and flags.get(name.removeprefix("no_")) is switch
+        is_negated = name not in flags and flags.get(name.removeprefix("no_")) in (switch, bare_switch)
         name = name.removeprefix("no_") if is_negated else name
         if name not in flags:
             raise InputError(f"unknown flag --{keyword}.{did_you_mean(f'--{name}', [f'--{it}' for it in flags])}")
@@ -67,18 +68,38 @@ def converted(flags: Mapping[str, Converter], keywords: Mapping[str, object]) ->
             values[name] = not switch(value) if is_negated else flags[name](value)
         except BadValue as error:
             raise InputError(f"argument --{name}: {error}.") from None
-    return values
+    return kind(**values)
 
 
 def path(value: object) -> Path:
     return user_path(str(value))
 
 
-def switch(value: object) -> bool:
-    word = str(value).lower()
-    if word not in ("true", "yes", "1", "false", "no", "0"):
-        raise BadValue("true or false", value)
-    return word in ("true", "yes", "1")
+def checked(kind: object, expected: str) -> Converter:
+    """Returns a converter to a pydantic type, so that flags are checked as tables and stored files are."""
+    adapter = functools.cache(lambda: TypeAdapter(kind))
+
+    def convert(value: object) -> Any:
+        try:
+            return adapter().validate_python(str(value))
+        except ValidationError:
+            raise BadValue(expected, value) from None
+
+    return convert
+
+
+def at_least(minimum: Number) -> Callable[[object], Number]:
+    """Returns a converter to finite numbers of the same type as `minimum`."""
+    if isinstance(minimum, int):
+        return checked(Annotated[int, Field(ge=minimum)], f"a whole number of at least {minimum}")
+    return checked(Annotated[float, Field(ge=minimum, allow_inf_nan=False)], f"a number of at least {minimum:g}")
+
+
+number = checked(float, "a number")
+share = checked(Annotated[float, Field(ge=0, le=1)], "a share from 0 to 1, such as 0.05")
+port = checked(Annotated[int, Field(ge=1, lt=2**16)], "a port from 1 to 65535")
+switch = checked(bool, "true or false")
+bare_switch = checked(bool, "true or false")  # takes no value on the command line, so that a path may follow it
 
 
 class OneOf:
@@ -91,43 +112,27 @@ class OneOf:
         return self.choices[word]
 
 
-def number(value: object) -> float:
-    try:
-        return float(str(value))
-    except ValueError:
-        raise BadValue("a number", value) from None
-
-
-def at_least(minimum: Number) -> Callable[[object], Number]:
-    """For finite numbers of the same type as `minimum`."""
-    kind = type(minimum)
-
-    def convert(value: object) -> Number:
-        try:
-            if minimum <= (converted := kind(str(value))) < math.inf:
-                return converted
-        except ValueError:
-            pass
-        raise BadValue(f"{'a whole number' if kind is int else 'a number'} of at least {minimum:g}", value)
-
-    return convert
-
-
 def whole_numbers(value: object) -> list[int]:
-    """From a list, or text such as `160,320`."""
+    """Takes a list, or text such as `160,320`."""
     parts = value if isinstance(value, list | tuple) else str(value).replace(",", " ").split()
     return [at_least(0)(part) for part in parts]
 
 
-def assignments(value: object) -> list[str]:
-    """From `KEY=VALUE`, a list of those, or a dict. On the command line, the flag may be repeated."""
-    if isinstance(value, Mapping):
-        return [f"{key}={json.dumps(it, ensure_ascii=False, default=str)}" for key, it in value.items()]
+def texts(value: object) -> list[str]:
+    """Takes one text or a list of them. On the command line, the flag may be repeated."""
     return [str(it) for it in value] if isinstance(value, list | tuple) else [str(value)]
 
 
+def assignments(value: object) -> list[str]:
+    """Takes `KEY=VALUE`, a list of those, or a dict. On the command line, the flag may be repeated."""
+    if isinstance(value, Mapping):
+        return [f"{key}={json.dumps(it, ensure_ascii=False, default=str)}" for key, it in value.items()]
+    return texts(value)
+
+
 def seconds(value: object) -> float:
-    text, total = str(value).strip().lower(), 0.0
+    text = str(value).strip().lower()
+    total = 0.0
     if match := re.fullmatch(r"(\d+\.?\d*|\.\d+) *(s|m|min|h|d|)", text):
         total = float(match[1]) * {"m": 60, "h": 3600, "d": 86400}.get(match[2][:1], 1)
     elif match := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
@@ -138,10 +143,10 @@ def seconds(value: object) -> float:
 
 
 def accuracy(value: object) -> float:
-    share = at_least(0.0)(str(value).removesuffix("%"))
-    if share > 100:
+    given = at_least(0.0)(str(value).removesuffix("%"))
+    if given > 100:
         raise BadValue("a fraction or a percentage", value)
-    return share / 100 if share > 1 or str(value).endswith("%") else share
+    return given / 100 if given > 1 or str(value).endswith("%") else given
 
 
 def count_or_all(value: object) -> int:

@@ -1,39 +1,36 @@
-"""Gives argparse the flags that options declare, and those that several commands share."""
+"""Gives argparse the flags that a class of options declares, and builds that class from what was typed."""
 
 import argparse
 import dataclasses
 from typing import Any, TypeVar
 
 from hvdtrain.cli.parser import Switch
-from hvdtrain.flags import OneOf, assignments, flags_of, switch
-from hvdtrain.runs.options import DeviceOptions
+from hvdtrain.flags import OneOf, assignments, bare_switch, flag_group, flags_of, switch, texts
 
 Options = TypeVar("Options")
-_ALIASES = {"np": ["-np"]}  # as mpirun spells it
-_BARE_SWITCHES = ("json", "raw_weights")  # a path may follow them, so they take no value
 
 
-def add_flags(parser: argparse.ArgumentParser, kind: type) -> None:
-    groups: dict[str | None, Any] = {None: parser}
-    for name, flag in flags_of(kind).items():
+@dataclasses.dataclass(frozen=True)
+class JsonOption:
+    json: bool = flag_group(None)(False, bare_switch, None, "print one JSON document and nothing else")
+
+
+def add_flags(parser: argparse.ArgumentParser, *kinds: type) -> None:
+    groups: dict[object, Any] = {None: parser}
+    for name, flag in (pair for kind in kinds for pair in flags_of(kind).items()):
         if flag.group not in groups:
             groups[flag.group] = parser.add_argument_group(flag.group)
+        if flag.one_of and (flag.group, flag.one_of) not in groups:
+            groups[flag.group, flag.one_of] = groups[flag.group].add_mutually_exclusive_group()
         how: dict[str, Any] = {"type": flag.convert, "metavar": flag.metavar}
         if isinstance(flag.convert, OneOf):
             how["choices"] = flag.convert.choices.values()
-        elif flag.convert is assignments:
+        elif flag.convert in (assignments, texts):
             how["action"] = "extend"
-        elif flag.convert is switch:
-            how = {"action": "store_true" if name in _BARE_SWITCHES else Switch}
-        groups[flag.group].add_argument(f"--{name}", *_ALIASES.get(name, []), help=flag.help, **how)
-
-
-def add_device_flags(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, DeviceOptions)
-
-
-def add_json_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print one JSON document and nothing else")
+        elif flag.convert in (switch, bare_switch):
+            how = {"action": Switch if flag.convert is switch else "store_true"}
+        group = groups[(flag.group, flag.one_of) if flag.one_of else flag.group]
+        group.add_argument(f"--{name}", *flag.aliases, help=flag.help, **how)
 
 
 def options_from(args: argparse.Namespace, kind: type[Options]) -> Options:

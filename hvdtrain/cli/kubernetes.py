@@ -1,23 +1,20 @@
-"""`launch --kubernetes`: its flags, and the MPIJob that they describe."""
+"""`launch --kubernetes`: the MPIJob that its flags describe."""
 
-import argparse
 import posixpath
 import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
+from hvdtrain.cli.launch_options import SHARED_MEMORY_GB, LaunchOptions
 from hvdtrain.errors import InputError
-from hvdtrain.flags import at_least
 from hvdtrain.launchers.kubernetes import manifest
 from hvdtrain.launchers.kubernetes.manifest import Mount, MpiJob, Pod
 from hvdtrain.locations import user_path
 from hvdtrain.runs.options import TrainOptions
 from hvdtrain.text_files import read_text
 
-OWN_FLAGS = ("image", "name", "namespace", "volume", "secret", "service_account", "resource", "node_selector", "shm_gb")
 _GPUS_PER_NODE = 8
 _RESTARTS = 3
-_SHARED_MEMORY_GB = 8
 # A node that runs short evicts first the pods that use more than they requested. These fit a cloud's smallest GPU node.
 _MEMORY_GB_A_GPU_RANK = 8
 _MEMORY_GB_A_CPU_RANK = 2
@@ -26,31 +23,14 @@ _OBJECT_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
 _QUANTITY = re.compile(r"[0-9]+(\.[0-9]+)?(m|[kMGTPE]|[KMGTPE]i)?")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("Kubernetes (also --nodes and --script)")
-    group.add_argument("--kubernetes", action="store_true", help="submit a Kubeflow MPIJob")
-    group.add_argument("--image", help="hvdtrain's image, where the cluster can pull it")
-    group.add_argument("--name", help="of the job (default: made from --log_dir)")
-    group.add_argument("--namespace", metavar="NAME", help="default: kubectl's")
-    group.add_argument("--service_account", metavar="NAME", help="for a cloud's identity, and for pulling the image")
-    for flag, form, meaning in [
-        ("--volume", "CLAIM:PATH[:ro]", "mount a persistent volume claim, or /A/FOLDER of each node"),
-        ("--secret", "NAME[:PATH]", "its keys become variables, or files in PATH"),
-        ("--resource", "NAME=AMOUNT", "for each pod, such as memory=900Gi or vpc.amazonaws.com/efa=32"),
-        ("--node_selector", "LABEL=VALUE", "use only nodes with this label"),
-    ]:
-        group.add_argument(flag, action="append", default=[], metavar=form, help=meaning)
-    group.add_argument("--shm_gb", type=at_least(1), metavar="GB", help=f"size of /dev/shm ({_SHARED_MEMORY_GB})")
-
-
-def rank_count(args: argparse.Namespace, options: TrainOptions) -> int:
+def rank_count(args: LaunchOptions, options: TrainOptions) -> int:
     nodes: int = args.nodes or 1
     if args.np and args.np % nodes:
         raise InputError(f"-np {args.np} cannot be shared evenly by --nodes {nodes}, and a job's pods are all alike.")
     return args.np or nodes * (1 if options.device == "cpu" else _GPUS_PER_NODE)
 
 
-def describe_job(args: argparse.Namespace, options: TrainOptions, flags: Sequence[str], log_dir: str) -> MpiJob:
+def describe_job(args: LaunchOptions, options: TrainOptions, flags: Sequence[str], log_dir: str) -> MpiJob:
     """`flags` are for training."""
     if not (args.image or "").strip():
         raise InputError("--kubernetes needs --image: hvdtrain's image, in a registry that the cluster can pull from.")
@@ -81,7 +61,7 @@ def loss_of_run_folder(job: MpiJob, log_dir: str) -> str | None:
     )
 
 
-def _pod(args: argparse.Namespace, options: TrainOptions, ranks: int) -> Pod:
+def _pod(args: LaunchOptions, options: TrainOptions, ranks: int) -> Pod:
     gpus = 0 if options.device == "cpu" else 1 if options.share_gpu else ranks
     memory_gb = max(gpus * _MEMORY_GB_A_GPU_RANK, ranks * _MEMORY_GB_A_CPU_RANK)
     secret_folders = [_secret_folder(entry) for entry in args.secret if ":" in entry]
@@ -97,7 +77,7 @@ def _pod(args: argparse.Namespace, options: TrainOptions, ranks: int) -> Pod:
     return Pod(
         image=args.image.strip(),
         gpus=gpus,
-        shared_memory_gb=args.shm_gb or _SHARED_MEMORY_GB,
+        shared_memory_gb=args.shm_gb or SHARED_MEMORY_GB,
         mounts=mounts,
         variables=_pairs("-x", args.export),
         secrets=[_object_name("--secret", entry) for entry in args.secret if ":" not in entry],

@@ -24,7 +24,7 @@ class ScheduledDropout:
     def install_drop_path(self, model: keras.Model, grows_with_depth: bool) -> None:
         if not (branches := drop_path_layers(model)):
             raise InputError(
-                f"drop_path needs a Dropout layer named blockN{DROP_PATH_SUFFIX} on each branch, and the model has none."
+                f"drop_path needs a Dropout layer named blockN{DROP_PATH_SUFFIX} on each branch. The model has none."
             )
         for number, (layer, depth) in enumerate(branches, 1):
             layer.call = functools.partial(self._drop_path, number, depth if grows_with_depth else 1.0)

@@ -114,7 +114,11 @@ class State:
 
     def snapshot(self, counters_only: bool = False) -> list[tuple[tf.Variable, np.ndarray]]:
         """Returns a copy of the state on the host, for `restore`."""
-        groups = [self.counters, self.loss_scale, *([] if counters_only else [self.model, self.ema or [], self.slots])]
+        groups: list[object] = [
+            self.counters,
+            self.loss_scale,
+            *([] if counters_only else [self.model, self.ema or [], self.slots]),
+        ]
         return [(variable, variable.numpy()) for variable in tf.nest.flatten(groups)]
 
     def restore(self, snapshot: list[tuple[tf.Variable, np.ndarray]]) -> None:

@@ -63,6 +63,9 @@ class TrainingBatches:
         self._feed = Feed(self._on_host(itertools.cycle(steps) if endless else iter(steps)), dtypes)
         self._iterator = deliver(self._feed.dataset(None if endless else len(steps)), 1, resources.device)
 
+    def __iter__(self) -> "TrainingBatches":
+        return self
+
     def __next__(self) -> Batch:
         phase = self._job.plan.at(next(self._steps)).phase
         try:

@@ -26,7 +26,7 @@ from hvdtrain.launchers.processes import Orders
 from hvdtrain.launchers.relay import Relay
 from hvdtrain.launchers.remote import python_module
 from hvdtrain.launchers.rendezvous import serve_store
-from hvdtrain.launchers.sagemaker_mirror import NOT_OF_THE_RUN, Mirror
+from hvdtrain.launchers.sagemaker_mirror import NOT_OF_THE_RUN, UploadedCopy
 from hvdtrain.launchers.supervisor import STOP_SIGNALS
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.terminal import say
@@ -80,7 +80,7 @@ class Container:
     def mirroring(self, log_dir: Path) -> Iterator[None]:
         with ExitStack() as stack:
             if self.is_first and (run := self.working_folder(log_dir)) != log_dir:
-                (mirror := Mirror(run, log_dir)).restore()
+                (mirror := UploadedCopy(run, log_dir)).restore()
                 stack.enter_context(mirror.following())
             yield
 

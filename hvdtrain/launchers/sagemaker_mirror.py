@@ -4,7 +4,6 @@ The run itself stays out of that folder. The uploader is not known to follow the
 becomes whole, and it puts passing files of its own beside ours. The copy changes only by plain writes and deletions.
 """
 
-import os
 import shutil
 import stat
 import threading
@@ -17,6 +16,7 @@ from hvdtrain.atomic import PARTIAL_SUFFIX
 from hvdtrain.errors import HvdtrainError
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.liveness import HEARTBEAT, LOCK
+from hvdtrain.stores.mirror import Mirror, files_in
 from hvdtrain.terminal import warn
 
 NOT_OF_THE_RUN = ("*.sagemaker-*", f".*{PARTIAL_SUFFIX}", f"*{HEARTBEAT}")
@@ -24,20 +24,20 @@ NOT_OF_THE_RUN = ("*.sagemaker-*", f".*{PARTIAL_SUFFIX}", f"*{HEARTBEAT}")
 LEAST_CHECKPOINTS = 2
 _POLL_SECONDS = 2
 
-_Versions = dict[Path, tuple[int, int] | None]
 
-
-class Mirror:
+class UploadedCopy:
     def __init__(self, run: Path, uploaded: Path) -> None:
-        self._run, self._uploaded = run, uploaded
-        self._copied: _Versions = {}
+        self._run = run
+        self._uploaded = uploaded
+        self._mirror = Mirror(run, lambda name, file: _copy(file, uploaded / name), self._remove, _is_not_of_the_run)
 
     def restore(self) -> None:
-        """From what SageMaker has downloaded."""
+        """Fills the run folder with what SageMaker has downloaded."""
         with _copying(self._uploaded, self._run):
-            for name in _versions(self._uploaded):
+            names = files_in(self._uploaded, self._mirror.is_mirrored)
+            for name in names:
                 _copy(self._uploaded / name, self._run / name)
-        self._copied = _versions(self._run)
+            self._mirror.note_received(names)
         if _lacks_first_checkpoint(folder := RunFolder(self._run)):
             warn(f"{self._uploaded}: the run's first checkpoint had not reached S3 whole, so it starts from step 0.")
             folder.clear()
@@ -65,28 +65,18 @@ class Mirror:
             self.update()
 
     def update(self) -> None:
-        """New checkpoints come before old ones go, and the summary, which tells of both, comes after."""
-        versions, checkpoints = _versions(self._run), RunFolder(self._run).checkpoints.path
-        changed = [name for name, version in versions.items() if self._copied.get(name) != version]
-        first = [name for name in changed if (self._run / name).is_relative_to(checkpoints)]
-        with _copying(self._run, self._uploaded):
-            for name in first:
-                self._send(name, versions)
-            for name in self._copied.keys() - versions.keys():
-                (self._uploaded / name).unlink(missing_ok=True)
-                del self._copied[name]
-                with suppress(OSError):
-                    if name.parent.name:
-                        (self._uploaded / name.parent).rmdir()
-            for name in changed:
-                if name not in first:
-                    self._send(name, versions)
+        """Copies new checkpoints first, then the files that tell of them, and only then deletes old ones."""
+        checkpoints = RunFolder(self._run).checkpoints.path.name
+        if self._run.exists():
+            with _copying(self._run, self._uploaded):
+                names = self._mirror.push(lambda name: (not name.startswith(f"{checkpoints}/"), name), lambda: None)
+                self._mirror.delete(self._mirror.gone(names))
 
-    def _send(self, name: Path, versions: _Versions) -> None:
-        self._copied[name] = None  # so that half a copy is made again, or deleted
-        with suppress(FileNotFoundError):  # the run has pruned it meanwhile
-            _copy(self._run / name, self._uploaded / name)
-            self._copied[name] = versions[name]
+    def _remove(self, name: str) -> None:
+        (self._uploaded / name).unlink(missing_ok=True)
+        if "/" in name:
+            with suppress(OSError):  # it is not empty yet
+                (self._uploaded / name).parent.rmdir()
 
 
 def _lacks_first_checkpoint(folder: RunFolder) -> bool:
@@ -97,19 +87,8 @@ def _lacks_first_checkpoint(folder: RunFolder) -> bool:
     return is_ours and has_saved and len(listing) <= 1 and folder.checkpoints.newest_whole()[0] is None
 
 
-def _versions(folder: Path) -> _Versions:
-    found: _Versions = {}
-    for parent, folders, files in os.walk(folder):
-        folders[:] = sorted(filter(_is_of_the_run, folders))
-        for path in (Path(parent, name) for name in files if _is_of_the_run(name)):
-            with suppress(FileNotFoundError):
-                status = path.stat()
-                found[path.relative_to(folder)] = (status.st_size, status.st_mtime_ns)
-    return found
-
-
-def _is_of_the_run(name: str) -> bool:
-    return not any(fnmatch(name, pattern) for pattern in NOT_OF_THE_RUN)
+def _is_not_of_the_run(name: str) -> bool:
+    return any(fnmatch(part, pattern) for part in name.split("/") for pattern in NOT_OF_THE_RUN)
 
 
 def _copy(source: Path, target: Path) -> None:

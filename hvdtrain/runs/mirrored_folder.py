@@ -1,5 +1,6 @@
 """A run folder in an object store. The job works in a local copy, and a thread uploads what changes there."""
 
+import hashlib
 import shutil
 import threading
 import time
@@ -19,6 +20,7 @@ from hvdtrain.stores.client import Damaged, Entry, Unreachable, patience_seconds
 from hvdtrain.stores.lease import HOLDER_ID, LEASE, Lease
 from hvdtrain.stores.mirror import Mirror
 from hvdtrain.stores.path import StorePath
+from hvdtrain.stores.transfers import fetch, in_parallel
 from hvdtrain.terminal import warn
 
 _POLL_SECONDS, _LOGS_EVERY_SECONDS = 5, 30
@@ -38,10 +40,17 @@ class MirroredFolder(RunFolder):
         super().__init__(cache_dir() / "runs" / address.local_name())
         self.address: StorePath = address
         private = [LOCK, LEASE, HOLDER_ID, HEARTBEAT, f".{HEARTBEAT}", self.stop_file.name]
-        self._mirror = Mirror(self.path, address, private, self._confirm_held)
+        self._mirror = Mirror(
+            self.path,
+            send=lambda name, file: (address / name).upload(file, self._confirm_held),
+            remove=lambda name: (address / name).delete(self._confirm_held),
+            is_private=private.__contains__,
+        )
         self._lease: Lease | None = None
         self._newest_sent: Order = (0, 0)
-        self._pushing, self._has_news, self._leaving = threading.Lock(), threading.Event(), threading.Event()
+        self._pushing = threading.Lock()
+        self._has_news = threading.Event()
+        self._leaving = threading.Event()
         self._failure: Exception | None = None
 
     def claim(self) -> RunLock:
@@ -112,8 +121,9 @@ class MirroredFolder(RunFolder):
 
         saved: dict[Order, dict[str, Entry]] = defaultdict(dict)
         others: dict[str, Entry] = {}
-        for name, entry in self._mirror.objects().items():
-            (saved[order] if (order := self._checkpoint_of(name)) else others)[name] = entry
+        for name, entry in self.address.objects().items():
+            if self._mirror.is_mirrored(name):
+                (saved[order] if (order := self._checkpoint_of(name)) else others)[name] = entry
         whole = {order: files for order, files in saved.items() if any(Path(it).name == CHECKSUMS for it in files)}
         self._empty(keeping_after=max(whole, default=(-1, 0)) if self._lease.is_inherited else None)
         self._mirror.abandon(name for order in saved.keys() - whole for name in saved[order])
@@ -132,6 +142,10 @@ class MirroredFolder(RunFolder):
             else:
                 path.unlink()
 
+    def _pull(self, objects: dict[str, Entry]) -> None:
+        in_parallel(lambda name: fetch(self.address / name, objects[name], self.path / name), [*objects])
+        self._mirror.note_received(objects)
+
     def _pull_checkpoints(self, whole: dict[Order, dict[str, Entry]]) -> None:
         """Back to the newest that is sound."""
         has_one = False
@@ -144,10 +158,14 @@ class MirroredFolder(RunFolder):
     def _pull_checkpoint(self, files: dict[str, Entry]) -> bool:
         """Returns whether it is sound. A damaged one is set aside, so the damage must be in the store itself."""
         folder = Path(min(files)).parent
-        self._mirror.pull(files)
+        self._pull(files)
         if not _is_damaged(self.path / folder):
             return True
-        is_the_same = self._mirror.pull_again(files)
+        first = [_digest(self.path / name) for name in files]
+        for name in files:
+            (self.path / name).unlink()
+        self._pull(files)
+        is_the_same = first == [_digest(self.path / name) for name in files]
         is_sound = not _is_damaged(self.path / folder)
         if not (is_sound or is_the_same):
             raise HvdtrainError(
@@ -162,7 +180,7 @@ class MirroredFolder(RunFolder):
             sizes[name.partition("/")[0]] += entry.size
         bulky = {top for top, size in sizes.items() if size > _MOST_BYTES_PULLED} - {it.name for it in self._files()}
         self._mirror.stand_in(name for name in objects if name.partition("/")[0] in bulky)
-        self._mirror.pull({name: entry for name, entry in objects.items() if name.partition("/")[0] not in bulky})
+        self._pull({name: entry for name, entry in objects.items() if name.partition("/")[0] not in bulky})
 
     def _keep_pushing(self) -> None:
         """Outlasts any outage. Uploads that go on failing while the store answers end the job, which could otherwise
@@ -234,3 +252,8 @@ def _is_damaged(checkpoint: Path) -> bool:
     except InputError as error:  # resuming reports a newer format, and --clear_log deletes it
         return isinstance(error, DamagedCheckpoint)
     return False
+
+
+def _digest(file: Path) -> bytes:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").digest()

@@ -3,7 +3,18 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from hvdtrain.flags import OneOf, accuracy, at_least, count_or_all, flag_group, path, seconds, step_span, switch
+from hvdtrain.flags import (
+    OneOf,
+    accuracy,
+    at_least,
+    bare_switch,
+    count_or_all,
+    flag_group,
+    path,
+    seconds,
+    step_span,
+    switch,
+)
 from hvdtrain.strategy.overrides import Overrides
 
 DEFAULT_DATA_DIR = Path("/opt/ml/input/data/training")
@@ -35,7 +46,7 @@ class DeviceOptions:
 @dataclass(frozen=True)
 class CommonOptions(Overrides):
     label_base: int | None = _main(None, OneOf(0, 1), None, "the first label of foreign records, where it is ambiguous")
-    json: bool = _main(False, switch, None, "print one JSON document and nothing else")
+    json: bool = _main(False, bare_switch, None, "print one JSON document and nothing else")
 
 
 @dataclass(frozen=True)

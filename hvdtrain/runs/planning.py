@@ -26,7 +26,9 @@ _flag = flag_group(None)
 class PlanOptions(CommonOptions):
     data_dir: Path | None = _flag(None, path, "D", "holds the size folders (default: assume ImageNet)")
     train_images: int | None = _flag(None, at_least(1), "N", "plan for this many images, with no data at hand")
-    np: int | None = _flag(None, at_least(1), "N", "the ranks that will run (default: the table's, or 1)")
+    np: int | None = _flag(
+        None, at_least(1), "N", "the ranks that will run (default: the table's, or 1)", aliases=("-np",)
+    )
     lr_at: Sequence[int] = _flag((), whole_numbers, "STEPS", "also give the rate at these, as in 0,625")
     bench: Path | None = _flag(None, path, "FILE", "predict the time from the output of `hvdtrain bench --json`")
     price: float | None = _flag(None, at_least(0.0), "PER_HOUR", "of all ranks; with --bench, predict the cost too")

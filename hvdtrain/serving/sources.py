@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from hvdtrain.datasets.imagenet import imagenet_synsets
 from hvdtrain.errors import InputError
-from hvdtrain.flags import flag_group, switch
+from hvdtrain.flags import bare_switch, flag_group
 from hvdtrain.models.spec import ModelSpec
 from hvdtrain.runs.checkpoint import RunState
 from hvdtrain.runs.checkpoint_store import open_checkpoints
@@ -33,7 +33,7 @@ class ModelSource:
         "NAME",
         "the keras.applications model that Keras weights are for, or the module:function that a run trained",
     )
-    raw_weights: bool = _flag(False, switch, None, "of a run with `ema`, in place of their average")
+    raw_weights: bool = _flag(False, bare_switch, None, "of a run with `ema`, in place of their average")
 
     def load_each(self) -> Iterator[tuple["Pretrained", RunState | None]]:
         from hvdtrain.models.pretrained import from_checkpoint, load_pretrained  # and with them TensorFlow

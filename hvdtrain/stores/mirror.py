@@ -1,6 +1,5 @@
-"""Keeps a folder in a store equal to one on a disk. It removes only objects whose files it has seen go."""
+"""Keeps a copy of a folder up to date, in a store or on another disk. It removes only files that it has seen go."""
 
-import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -8,52 +7,49 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hvdtrain.atomic import PARTIAL_SUFFIX
-from hvdtrain.stores.client import Entry
-from hvdtrain.stores.path import Guard, StorePath
-from hvdtrain.stores.transfers import fetch, in_parallel
 
 Stamp = tuple[int, int, int]  # inode, size, time
 
 
 class Mirror:
-    """Files go by their names within the folder. Links and partial files stay on the disk, as do the `private` ones."""
+    """Files go by their names within the folder. Links and partial files are not copied, nor are the private ones."""
 
-    def __init__(self, local: Path, remote: StorePath, private: Iterable[str], guard: Guard) -> None:
-        self._local, self._remote, self._private, self._guard = local, remote, {*private}, guard
+    def __init__(
+        self,
+        local: Path,
+        send: Callable[[str, Path], None],
+        remove: Callable[[str], None],
+        is_private: Callable[[str], bool],
+    ) -> None:
+        """`send(name, file)` writes a file of the copy, and `remove(name)` deletes one."""
+        self._local = local
+        self._send = send
+        self._remove = remove
+        self._is_private = is_private
         self._sent: dict[str, Stamp | None] = {}
 
-    def objects(self) -> dict[str, Entry]:
-        return {name: entry for name, entry in self._remote.objects().items() if self._is_mirrored(name)}
-
-    def pull(self, objects: dict[str, Entry]) -> None:
-        in_parallel(lambda name: fetch(self._remote / name, objects[name], self._local / name), [*objects])
-        self._sent |= {name: _stamp(self._local / name) for name in objects}
-
-    def pull_again(self, objects: dict[str, Entry]) -> bool:
-        """Returns whether the same bytes came as before."""
-        before = [_digest(self._local / name) for name in objects]
-        for name in objects:
-            (self._local / name).unlink()
-        self.pull(objects)
-        return before == [_digest(self._local / name) for name in objects]
+    def note_received(self, names: Iterable[str]) -> None:
+        """Records that these files have come from the copy, so that they are not sent back."""
+        self._sent |= {name: _stamp(self._local / name) for name in names}
 
     def stand_in(self, names: Iterable[str]) -> None:
-        """An empty file takes each object's place, so that it can be listed and deleted without being downloaded."""
+        """Puts an empty file in each object's place, so that it can be listed and deleted without a download."""
         for name in names:
             (file := self._local / name).parent.mkdir(parents=True, exist_ok=True)
             file.touch()
             self._sent[name] = _stamp(file)
 
     def abandon(self, names: Iterable[str]) -> None:
-        """These objects count as gone from the disk."""
+        """Makes these objects count as gone from the disk."""
         self._sent |= dict.fromkeys(names)
 
     def push(self, order: Callable[[str], tuple[object, ...]], on_progress: Callable[[], None]) -> set[str]:
-        """Uploads the changes up to one moment, an object at a time. Returns all names of that moment."""
+        """Sends the changes up to one moment, a file at a time. Returns the names of all files at that moment."""
         with self._snapshot() as (names, changed):
             for name in sorted(changed, key=order):
                 stamp = _stamp(changed[name])  # first, since a log may grow meanwhile
-                (self._remote / name).upload(changed[name], self._guard)
+                self._sent[name] = None  # so that half a copy is made again, or deleted
+                self._send(name, changed[name])
                 self._sent[name] = stamp
                 on_progress()
         return names
@@ -63,13 +59,11 @@ class Mirror:
 
     def delete(self, names: Iterable[str]) -> None:
         for name in names:
-            (self._remote / name).delete(self._guard)
+            self._remove(name)
             del self._sent[name]
 
     def files(self) -> set[str]:
-        paths = (Path(folder, name) for folder, _, names in os.walk(self._local) for name in names)
-        names = (path.relative_to(self._local).as_posix() for path in paths if not path.is_symlink())
-        return set(filter(self._is_mirrored, names))
+        return files_in(self._local, self.is_mirrored)
 
     @contextmanager
     def _snapshot(self) -> Iterator[tuple[set[str], dict[str, Path]]]:
@@ -91,13 +85,14 @@ class Mirror:
         finally:
             shutil.rmtree(links, ignore_errors=True)
 
-    def _is_mirrored(self, name: str) -> bool:
-        return name not in self._private and not any(part.endswith(PARTIAL_SUFFIX) for part in name.split("/"))
+    def is_mirrored(self, name: str) -> bool:
+        return not (self._is_private(name) or any(part.endswith(PARTIAL_SUFFIX) for part in name.split("/")))
 
 
-def _digest(file: Path) -> bytes:
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").digest()
+def files_in(folder: Path, is_wanted: Callable[[str], bool]) -> set[str]:
+    """Returns the names of the files below a folder, without links."""
+    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return set(filter(is_wanted, (path.relative_to(folder).as_posix() for path in paths if not path.is_symlink())))
 
 
 def _stamp(file: Path) -> Stamp:

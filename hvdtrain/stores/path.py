@@ -33,6 +33,8 @@ def store_path(text: str) -> "StorePath | None":
 class StorePath(PosixPath):
     """A folder exists as long as an object lies below it."""
 
+    writes_atomically = True  # an object appears only when it is whole
+
     def __str__(self) -> str:
         return f"{self.parts[0]}//{'/'.join(self.parts[1:])}"
 

@@ -1,7 +1,7 @@
 """Loads the user's own loss, task, augmentations and metrics, and tries each one before training starts.
 
-Each trial runs on fixed inputs and returns a few numbers. A run stores them as the part's fingerprint, so that it notices
-an edit when it resumes."""
+Each trial runs on fixed inputs and returns a few numbers. A run stores them as the part's fingerprint, so that it
+notices an edit when it resumes."""
 
 import functools
 import inspect
@@ -97,11 +97,11 @@ def _task_trial(
 ) -> Callable[[], list[float]]:
     """Returns a function that runs the task as the step does, in a graph or under XLA."""
     random = np.random.RandomState(0)  # NumPy promises that its numbers never change
-    shape = (*image_size, 3) if spec.takes_images else spec.input_shape
+    shape: tuple[Any, ...] = (*image_size, 3) if spec.takes_images else spec.input_shape
     inputs = random.randint(256, size=(_SAMPLES, *shape)).astype(np.uint8 if spec.takes_images else np.float32)
     logits = tf.constant(3 * random.standard_normal((_SAMPLES, spec.classes)), tf.float32)
     hyperparameters = Hyperparameters(0.1, 0.9, 0.0, 0.0, 0.0, 0.0, _SAMPLES)
-    arrays = inputs, _some_labels(spec, _SAMPLES), np.int64(0), np.float32(Mix()), np.float32(hyperparameters)
+    arrays = inputs, _some_labels(spec, _SAMPLES), np.int64(0), np.array(Mix(), "f4"), np.array(hyperparameters, "f4")
     batch = MicroBatch(*map(tf.constant, arrays))
 
     @tf.function(jit_compile=xla, autograph=False)

@@ -36,7 +36,9 @@ _UNDO = "Undo the change, choose another --log_dir, or give --clear_log."
 
 
 def start_up(table: Table, session: Session) -> tuple[Replica, PreciseBN, RunState]:
-    """All ranks must call it. Whatever can refuse a command comes before the folder changes, so a typo deletes nothing."""
+    """Returns all that the loop needs. All ranks must call it.
+
+    Whatever can refuse a command comes before the folder changes, so a typo deletes nothing."""
     cluster = session.cluster
     options = session.options
     earlier = session.earlier_run
@@ -116,7 +118,7 @@ def _code_identity(
 ) -> _Identities:
     """Returns the fingerprints of the user's own parts. Refuses to resume with a part that has been edited.
 
-    After a divergence the user may mend them. An edited metric changes no training, but earlier scores are forgotten."""
+    After a divergence the user may mend them. An edited metric only makes the run forget its best score."""
     stored = resumed.state.data.get("code", {}) if resumed else {}
     for (role, name), path in table.user_code().items():
         was = stored.get(f"{role} {name}")

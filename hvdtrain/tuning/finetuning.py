@@ -35,7 +35,7 @@ from hvdtrain.tuning.options import FinetuneOptions
 from hvdtrain.tuning.session import Tuning, finished_log
 
 if TYPE_CHECKING:
-    from hvdtrain.training.journal import Callback
+    from hvdtrain.training.observers import Callback
 
 TABLE_NAME = "table.yaml"
 _WEIGHTS = {False: "timm/resnet18.a1_in1k", True: "timm/resnet50.a1_in1k"}  # by whether there is a GPU

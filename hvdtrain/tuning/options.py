@@ -5,9 +5,9 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.datasets.prepare.settings import CONVERTERS
+from hvdtrain.datasets.prepare.settings import SourceOptions
 from hvdtrain.errors import InputError
-from hvdtrain.flags import OneOf, assignments, at_least, flag_group, path, seconds, switch, whole_numbers
+from hvdtrain.flags import OneOf, assignments, at_least, flag_group, path, seconds, share, switch, whole_numbers
 from hvdtrain.runs.options import JobOptions, TrainOptions
 from hvdtrain.strategy.assignments import assigned_values
 from hvdtrain.strategy.model_names import canonical_name
@@ -22,7 +22,7 @@ _CHOSEN_PHASE_KEYS = ("epoch", "lr", "lr_method", "image_size", "batch_size", "d
 
 _main = flag_group(None)
 _choices = flag_group("choices that you make yourself")
-_source = flag_group("reading the source, as in `prepare`")
+_source = flag_group("reading the source")
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class TuneOptions(TuningOptions):
 
 
 @dataclass(frozen=True)
-class FinetuneOptions(TuningOptions, TrainOptions):
+class FinetuneOptions(SourceOptions, TuningOptions, TrainOptions):
     budget: float = _main(300, seconds, "TIME", "the most to spend once the images are prepared (default: 5m)")
     log_dir: Path | None = _main(None, path, "L", "the run folder, which also gets the table and the report")
     data_dir: Path | None = _main(None, path, "D", "for the prepared images (default: L/data)")  # type: ignore[assignment]
@@ -93,14 +93,10 @@ class FinetuneOptions(TuningOptions, TrainOptions):
         None, str, "SOURCE", "a Hugging Face name, a weights file or a run (default: timm's ResNet-18; on a GPU, 50)"
     )
     model: str | None = _choices(None, str, "NAME", "only for weights that do not say which model they are for")
-    train: Path | None = _source(None, path, "PATH", "the training folder, archive or list, in place of SOURCE")
-    validation: Path | None = _source(None, path, "PATH", "likewise for validation")
-    val_fraction: float = _source(0, CONVERTERS["val_fraction"], "SHARE", "default: up to 0.2, if there is no split")
-    max_skipped: float = _source(0.01, CONVERTERS["max_skipped"], "SHARE", "of unreadable images (default: {default})")
-    layout: str | None = _source(None, CONVERTERS["layout"], None, "default: recognised")
-    path_column: str | None = _source(None, CONVERTERS["path_column"], "COLUMN", "a list's column of paths")
-    label_column: str | None = _source(None, CONVERTERS["label_column"], "COLUMN", "its column of labels")
-    class_columns: Sequence[str] = _source((), CONVERTERS["class_columns"], "A,B", "or its columns of 0 and 1")
+    val_fraction: float = _source(
+        0, share, "SHARE", "cut this share for validation, if there is no such split (default: up to 0.2)"
+    )
+    max_skipped: float = _source(0.01, share, "SHARE", "fail if more of a split is unreadable (default: {default})")
     display_every: int | None = _main(
         None, at_least(0), "STEPS", "print every nth step (default: a 40th of the run, up to 100)"
     )

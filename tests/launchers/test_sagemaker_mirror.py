@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from hvdtrain.errors import HvdtrainError
-from hvdtrain.launchers.sagemaker_mirror import Mirror
+from hvdtrain.launchers.sagemaker_mirror import UploadedCopy
 from hvdtrain.runs.checkpoint import FILES, Checkpoint, RunState
 from hvdtrain.runs.folder import RunFolder
 
@@ -31,12 +31,12 @@ def files(folder):
 
 
 def restored(uploaded, place):
-    Mirror(place, uploaded).restore()
+    UploadedCopy(place, uploaded).restore()
     return RunFolder(place)
 
 
 def test_the_copy_follows_the_run_with_no_rename_and_past_the_uploaders_marks(run, tmp_path, monkeypatch):
-    mirror = Mirror(run.path, uploaded := tmp_path / "uploaded")
+    mirror = UploadedCopy(run.path, uploaded := tmp_path / "uploaded")
     for step in (10, 20, 30):
         save(run, step)
         with monkeypatch.context() as patch:
@@ -61,7 +61,7 @@ def test_a_first_checkpoint_that_was_cut_short_is_a_new_start(run, tmp_path, cap
     shutil.copytree(run.path, uploaded := tmp_path / "uploaded")
     for name in lost:
         (uploaded / "checkpoints/step-00000010" / name).unlink()
-    (mirror := Mirror(tmp_path / "again", uploaded)).restore()
+    (mirror := UploadedCopy(tmp_path / "again", uploaded)).restore()
     mirror.update()
     assert "starts from step 0" in capsys.readouterr().err
     for folder in (RunFolder(tmp_path / "again"), RunFolder(uploaded)):
@@ -81,14 +81,14 @@ def test_a_run_that_had_come_further_never_starts_over(run, tmp_path, cut, resum
 def test_a_private_file_stays_private(run, tmp_path):
     save(run, 10)
     run.summary.chmod(0o600)
-    Mirror(run.path, tmp_path / "uploaded").update()
+    UploadedCopy(run.path, tmp_path / "uploaded").update()
     assert RunFolder(tmp_path / "uploaded").summary.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_copy_that_failed_is_made_later(run, tmp_path):
     save(run, 10)
     (uploaded := tmp_path / "uploaded").touch()
-    mirror = Mirror(run.path, uploaded)
+    mirror = UploadedCopy(run.path, uploaded)
     with pytest.raises(HvdtrainError, match="cannot be copied"):
         mirror.update()
     uploaded.unlink()

@@ -1,25 +1,36 @@
 """Prepare Fashion-MNIST and train a small ResNet on it with 2 ranks, building Horovod first if need be."""
 
 import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from hvdtrain.cli import main
+from hvdtrain.cli import flags, main
 from hvdtrain.datasets.demo_data import demo_source
 from hvdtrain.datasets.prepare.pipeline import prepare
 from hvdtrain.errors import EXIT_DONE
-from hvdtrain.flags import path
+from hvdtrain.flags import OneOf, flag_group, path
 from hvdtrain.install.gpus import nvidia_gpu_count
 from hvdtrain.install.horovod import ensure_horovod
 from hvdtrain.terminal import say
 
+_flag = flag_group(None)
+
+
+@dataclass(frozen=True)
+class DemoOptions:
+    flags: Sequence[str] = ()  # the training flags, which follow `--`
+    dir: Path = _flag(Path("hvdtrain-demo"), path, "DIR", "the folder for the data and the run (default: {default})")
+    device: str = _flag("auto", OneOf("auto", "cpu"), None, "auto uses a GPU if there is one")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dir", type=path, default=Path("hvdtrain-demo"), help="default: %(default)s")
-    parser.add_argument("--device", choices=["auto", "cpu"], default="auto", help="auto: a GPU where there is one")
     parser.add_argument("flags", nargs="*", metavar="-- TRAIN_FLAGS", help="see `hvdtrain train --help`")
+    flags.add_flags(parser, DemoOptions)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(typed: argparse.Namespace) -> int:
+    args = flags.options_from(typed, DemoOptions)
     ensure_horovod()
     name, source = demo_source()
     data_dir, log_dir = args.dir / name / "data", args.dir / name / "run"

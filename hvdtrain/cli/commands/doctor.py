@@ -4,13 +4,13 @@ Exits with 0 if a job can run there, and with 1 if not.
 """
 
 import argparse
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from hvdtrain.cli import where
+from hvdtrain.cli import flags, where
 from hvdtrain.cli.output import print_json, print_table
 from hvdtrain.errors import EXIT_DONE, EXIT_FAILED, HvdtrainError
-from hvdtrain.flags import at_least
+from hvdtrain.flags import OneOf, at_least, bare_switch, flag_group
 from hvdtrain.launchers import checkup, slurm
 from hvdtrain.launchers.commands import Transport
 from hvdtrain.launchers.hosts import HostList, assign_ranks, describe, rank_count
@@ -18,23 +18,31 @@ from hvdtrain.launchers.remote import python_module
 from hvdtrain.launchers.survey import Facts
 from hvdtrain.terminal import say
 
+_flag = flag_group(None)
+
+
+@dataclass(frozen=True)
+class DoctorOptions(where.WhereOptions, flags.JsonOption):
+    device: str = _flag("auto", OneOf("auto", "cpu", "gpu"), None, "where the ranks compute, as in training")
+    gpu_check: bool = _flag(
+        False,
+        bare_switch,
+        None,
+        "also train a ResNet and a ViT in fp16 on all ranks, compare them with the CPU, and print their speed",
+    )
+    timeout: float | None = _flag(
+        None, at_least(1.0), "SECONDS", "how long the ranks may take (default: 300, or 900 with --gpu_check)"
+    )
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", choices=["auto", "cpu", "gpu"], default="auto", help="as for training")
-    parser.add_argument(
-        "--gpu_check",
-        action="store_true",
-        help="also train a ResNet and a ViT in fp16 on all ranks, compare them with the CPU, and print their speed",
-    )
-    parser.add_argument(
-        "--timeout", type=at_least(1.0), metavar="SECONDS", help="for the ranks (300, or 900 with --gpu_check)"
-    )
-    parser.add_argument("--json", action="store_true", help="print one JSON document")
-    where.add_arguments(parser)
+    flags.add_flags(parser, DoctorOptions)
 
 
-def run(args: argparse.Namespace) -> int:
-    transport, listed = where.transport(args), where.list_hosts(args)
+def run(typed: argparse.Namespace) -> int:
+    args = flags.options_from(typed, DoctorOptions)
+    transport = where.transport(args)
+    listed = where.list_hosts(args)
     answers = where.surveyor(transport)(listed)
     facts = {name: answer for name, answer in answers.items() if isinstance(answer, Facts)}
     problems, warnings = list(checkup.host_problems(answers)), list(checkup.host_warnings(facts))
@@ -56,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     return EXIT_FAILED if problems else EXIT_DONE
 
 
-def _command(args: argparse.Namespace, transport: Transport, listed: HostList, facts: dict[str, Facts]) -> list[str]:
+def _command(args: DoctorOptions, transport: Transport, listed: HostList, facts: dict[str, Facts]) -> list[str]:
     device = "gpu" if args.gpu_check and args.device == "auto" else args.device
     program = python_module("hvdtrain.training.diagnosis", device, *(["train"] if args.gpu_check else []))
     if where.uses_srun(args):

@@ -13,8 +13,7 @@ from hvdtrain.serving.options import ScoringOptions
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", nargs="?", type=path, metavar="RUN", help="a run's --log_dir, or a checkpoint")
-    flags.add_flags(parser, ScoringOptions)
-    flags.add_json_flag(parser)
+    flags.add_flags(parser, ScoringOptions, flags.JsonOption)
 
 
 def run(args: argparse.Namespace) -> int:

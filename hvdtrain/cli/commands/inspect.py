@@ -1,39 +1,54 @@
 """Describe a source or a prepared set: layout, counts, classes and imbalance. PATH is never changed."""
 
 import argparse
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from hvdtrain.cli.commands.prepare import add_source_arguments, offering_commands
+from hvdtrain.cli import flags
+from hvdtrain.cli.commands.prepare import offering_commands
 from hvdtrain.cli.output import print_json, print_table
 from hvdtrain.datasets import inspection
 from hvdtrain.datasets.census import Census
 from hvdtrain.datasets.paths import some_of
-from hvdtrain.datasets.prepare.settings import given_source
+from hvdtrain.datasets.prepare.settings import SourceOptions, given_source
 from hvdtrain.datasets.shards.names import TRAIN, VALIDATION
 from hvdtrain.datasets.sources.column_names import ColumnNames
 from hvdtrain.datasets.sources.opening import Given, open_source
 from hvdtrain.errors import EXIT_DONE, InputError
-from hvdtrain.flags import path
+from hvdtrain.flags import OneOf, bare_switch, flag_group, path
+from hvdtrain.strategy.table import DEFAULT_TABLE
 from hvdtrain.terminal import say, warn
 
 Samples = list[tuple[str, int]]
+
+
+_flag = flag_group(None)
+
+
+def _split(word: str) -> str | int:
+    return OneOf(TRAIN, VALIDATION)(VALIDATION if word == "val" else word)
+
+
+@dataclass(frozen=True)
+class InspectOptions(SourceOptions, flags.JsonOption):
+    verify: bool = _flag(False, bare_switch, None, "read every record and image, and name each fault")
+    list: str | None = _flag(None, _split, "{train,validation}", "list a split's names and labels")
+    preview: Path | None = _flag(None, Path, "OUT.png", "draw augmented samples of each phase")
+    strategy: str = _flag(DEFAULT_TABLE, str, "TABLE", "the table to preview (default: {default})")
+    path: Path | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "path", type=path, nargs="?", metavar="PATH", help="a source, a prepared set or a folder of records"
     )
-    parser.add_argument("--verify", action="store_true", help="read every record and image, and name each fault")
-    parser.add_argument("--list", type=_split, choices=(TRAIN, VALIDATION), help="list a split's names and labels")
-    parser.add_argument("--preview", type=Path, metavar="OUT.png", help="draw augmented samples of each phase")
-    parser.add_argument("--strategy", default="imagenet-104min", help="the table to preview (default: %(default)s)")
-    add_source_arguments(parser)
+    flags.add_flags(parser, InspectOptions)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(typed: argparse.Namespace) -> int:
+    args = flags.options_from(typed, InspectOptions)
     given = given_source(args.path, args.train, args.validation)
-    with offering_commands("inspect", args, add_arguments):
+    with offering_commands("inspect", args):
         census, samples = _inspect_shards(args) or _inspect_source(given, args)
     if args.preview:
         _preview(args)
@@ -48,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     return EXIT_DONE
 
 
-def _inspect_shards(args: argparse.Namespace) -> tuple[Census, Samples] | None:
+def _inspect_shards(args: InspectOptions) -> tuple[Census, Samples] | None:
     if args.layout or any(_columns(args)) or not args.path or not (folders := inspection.find_shard_folders(args.path)):
         return None
     if args.verify:
@@ -57,7 +72,7 @@ def _inspect_shards(args: argparse.Namespace) -> tuple[Census, Samples] | None:
     return census, inspection.list_records(folders[0], args.list, args.label_base) if args.list else []
 
 
-def _inspect_source(given: Given, args: argparse.Namespace) -> tuple[Census, Samples]:
+def _inspect_source(given: Given, args: InspectOptions) -> tuple[Census, Samples]:
     place = args.path or args.train or args.validation
     if args.preview:
         raise InputError(f"{place}: --preview shows what training reads. Run `hvdtrain prepare`, and give its DEST.")
@@ -66,15 +81,15 @@ def _inspect_source(given: Given, args: argparse.Namespace) -> tuple[Census, Sam
         raise InputError(f"{place}: has no {args.list!r} split, only {some_of(source.splits)}.")
     faults, digests = inspection.verify_source(source) if args.verify else ([], None)
     _refuse(faults, args)
-    samples = [(sample.name, sample.label) for sample in source.splits.get(args.list, [])]
+    samples = [(sample.name, sample.label) for sample in source.splits.get(args.list or "", [])]
     return inspection.census_of_source(source, digests), samples
 
 
-def _columns(args: argparse.Namespace) -> ColumnNames:
+def _columns(args: InspectOptions) -> ColumnNames:
     return ColumnNames(args.path_column, args.label_column, args.class_columns or ())
 
 
-def _refuse(faults: list[str], args: argparse.Namespace) -> None:
+def _refuse(faults: list[str], args: InspectOptions) -> None:
     if not faults:
         return
     if args.json:
@@ -82,10 +97,11 @@ def _refuse(faults: list[str], args: argparse.Namespace) -> None:
     raise InputError(faults[0] if len(faults) == 1 else "\n".join([f"{len(faults):,} faults:", *faults]))
 
 
-def _preview(args: argparse.Namespace) -> None:
+def _preview(args: InspectOptions) -> None:
     from hvdtrain.input.preview import write_contact_sheet
     from hvdtrain.strategy.loading import load_table
 
+    assert args.path and args.preview
     write_contact_sheet(load_table(args.strategy), args.path, args.preview, args.label_base)
     say(f"Wrote {args.preview}")
 
@@ -114,7 +130,3 @@ def _listed(census: Census, name: str, label: int) -> dict[str, object]:
 def _label_cells(census: Census, label: int) -> tuple[str, str]:
     own = census.classes_of(label)
     return " ".join(map(str, own)), "; ".join(census.class_names[it] for it in own)
-
-
-def _split(word: str) -> str:
-    return VALIDATION if word == "val" else word

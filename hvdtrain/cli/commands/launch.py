@@ -14,6 +14,7 @@ import secrets
 import shlex
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
@@ -22,9 +23,11 @@ from pathlib import Path
 from hvdtrain.atomic import write_atomically
 from hvdtrain.cli import kubernetes, where
 from hvdtrain.cli.commands.train import parse_options
+from hvdtrain.cli.flags import add_flags, options_from
+from hvdtrain.cli.launch_options import KubernetesOptions, LaunchOptions
 from hvdtrain.cluster.environment import Placement, placement
 from hvdtrain.errors import EXIT_DONE, EXIT_STOPPED, InputError
-from hvdtrain.flags import at_least
+from hvdtrain.flags import flags_of
 from hvdtrain.install.gpus import nvidia_gpu_count
 from hvdtrain.launchers import sagemaker, slurm
 from hvdtrain.launchers.commands import Transport
@@ -45,46 +48,21 @@ _RESTARTS_WITH_MIN_NP = 3
 # With the flags that mean nothing elsewhere.
 _SCHEDULERS = {
     "Slurm": ("script", "nodes", "time", "partition", "sbatch"),
-    "Kubernetes": ("script", "nodes", *kubernetes.OWN_FLAGS),
+    "Kubernetes": ("script", "nodes", *(name for name in flags_of(KubernetesOptions) if name != "kubernetes")),
     "SageMaker": (),
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("flags", nargs="*", metavar="-- TRAIN_FLAGS", help="see `hvdtrain train --help`")
-    parser.add_argument(
-        "--dry_run", action="store_true", help="print the command, script or manifest, and contact no host"
-    )
-    parser.add_argument(
-        "--grace", type=at_least(1.0), default=300.0, metavar="SECONDS", help="time allowed for a saved stop (300)"
-    )
-    parser.add_argument("--sagemaker", action="store_true", help="take the job from SageMaker's files in /opt/ml")
     parser.add_argument("--strategy", "--data_dir", "--log_dir", dest="misplaced", help=argparse.SUPPRESS)
-    where.add_arguments(parser)
-
-    losses = parser.add_argument_group("failures and lost hosts")
-    losses.add_argument(
-        "--restarts", type=at_least(0), metavar="N", help="resume a failed job (0; 3 with --min_np or --kubernetes)"
-    )
-    losses.add_argument("--min_np", type=at_least(1), metavar="N", help="use the hosts that answer, down to N ranks")
-    losses.add_argument(
-        "--host_poll", type=at_least(0.1), default=30.0, metavar="SECONDS", help="look for hosts this often (30)"
-    )
-    losses.add_argument(
-        "--host_wait", type=at_least(0.0), default=600.0, metavar="SECONDS", help="a restart's wait for hosts (600)"
-    )
-
-    batch = parser.add_argument_group("Slurm")
-    batch.add_argument("--slurm", action="store_true", help="submit a batch job")
-    batch.add_argument("--script", type=Path, metavar="FILE", help="write the script or manifest instead")
-    batch.add_argument("--nodes", type=at_least(1), metavar="N", help="default: Slurm's choice; on Kubernetes, 1")
-    batch.add_argument("--time", metavar="LIMIT", help="the job saves before it, and is requeued")
-    batch.add_argument("--partition", metavar="NAME", help="default: the cluster's")
-    batch.add_argument("--sbatch", action="append", default=[], metavar="OPTION=VALUE", help="such as account=vision")
-    kubernetes.add_arguments(parser)
+    add_flags(parser, LaunchOptions)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(typed: argparse.Namespace) -> int:
+    if typed.misplaced is not None:
+        raise InputError("a training flag goes after `--`, as in `hvdtrain launch -np 2 -- --strategy demo`.")
+    args = options_from(typed, LaunchOptions)
     _refuse_contradictions(args)
     with exiting_on_stop_signals():
         transport = where.transport(args)
@@ -101,10 +79,10 @@ def run(args: argparse.Namespace) -> int:
         return _start(args, options, transport)
 
 
-def _start(args: argparse.Namespace, options: TrainOptions, transport: Transport) -> int:
+def _start(args: LaunchOptions, options: TrainOptions, transport: Transport) -> int:
     use_srun = where.uses_srun(args)
     if use_srun:
-        args.np = args.np or slurm.allocated_ranks()
+        args = replace(args, np=args.np or slurm.allocated_ranks())
     survey = where.surveyor(transport, ["--strategy", options.strategy, *args.flags] if where.names_hosts(args) else [])
     use_gpus = options.device != "cpu" and not options.share_gpu
     roster = Roster(lambda: where.list_hosts(args), survey, args.np, args.min_np, use_gpus)
@@ -136,7 +114,7 @@ def _start(args: argparse.Namespace, options: TrainOptions, transport: Transport
     return code
 
 
-def _submit(args: argparse.Namespace, options: TrainOptions, transport: Transport) -> int:
+def _submit(args: LaunchOptions, options: TrainOptions, transport: Transport) -> int:
     if args.np is None:
         raise InputError("--slurm needs -np: the number of GPUs to ask for, a task each.")
     gpus = options.device == "gpu" or (options.device != "cpu" and slurm.cluster_has_gpus(args.partition))
@@ -154,23 +132,24 @@ def _submit(args: argparse.Namespace, options: TrainOptions, transport: Transpor
     elif args.script:
         _write_script(args.script, script, "sbatch")
     else:
-        _require_model_module(table_of(options).model)
+        for role, name in table_of(options).user_code():
+            _require_module(role, name)
         preflight.check(options, args.np, check_data=False)  # a login node may not see the data
         job = slurm.submit(script)
         print(f"Submitted batch job {job}")
     return EXIT_DONE
 
 
-def _require_model_module(model: str) -> None:
+def _require_module(role: str, name: str) -> None:
     """Refuses a `module:function` whose package the ranks will not find. It imports nothing."""
-    package = model.partition(":")[0].partition(".")[0]
+    package = name.partition(":")[0].partition(".")[0]
     folders = [str(Path.cwd()), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     is_module = package.isidentifier() and package != "__main__"
-    if ":" in model and not (is_module and (PathFinder.find_spec(package, folders) or find_spec(package))):
-        raise InputError(f"model {model}: there is no module {package!r} in the current folder or on PYTHONPATH.")
+    if not (is_module and (PathFinder.find_spec(package, folders) or find_spec(package))):
+        raise InputError(f"{role} {name}: there is no module {package!r} in the current folder or on PYTHONPATH.")
 
 
-def _submit_to_kubernetes(args: argparse.Namespace, options: TrainOptions) -> int:
+def _submit_to_kubernetes(args: LaunchOptions, options: TrainOptions) -> int:
     log_dir = preflight.log_dir_of(options, kubernetes.rank_count(args, options))
     flags = _with_log_dir(args.flags, log_dir) + _clear_once(options, secrets.token_hex(4))
     job = kubernetes.describe_job(args, options, flags, str(log_dir))
@@ -197,7 +176,7 @@ def _write_script(path: Path, text: str, submit_command: str) -> None:
     say(f"Submit it with: {submit_command} {shlex.quote(str(path))}")
 
 
-def _run_on_sagemaker(args: argparse.Namespace) -> int:
+def _run_on_sagemaker(args: LaunchOptions) -> int:
     root = sagemaker.root_folder()
     with sagemaker.reporting_failure(root), tempfile.TemporaryDirectory(prefix="hvdtrain-") as scratch:
         container = sagemaker.read_container(root)
@@ -221,7 +200,7 @@ def _run_on_sagemaker(args: argparse.Namespace) -> int:
             return sagemaker.train(container, program, ranks, run, args.grace)
 
 
-def _become_rank(args: argparse.Namespace, transport: Transport, place: Placement) -> int:
+def _become_rank(args: LaunchOptions, transport: Transport, place: Placement) -> int:
     """srun or mpirun has started this process as one of several, so there is nothing left to launch."""
     if args.np not in (None, place.size):
         raise InputError(f"-np {args.np} contradicts {place.size_variable}={place.size}. Leave -np out.")
@@ -232,13 +211,13 @@ def _become_rank(args: argparse.Namespace, transport: Transport, place: Placemen
     return EXIT_DONE
 
 
-def _program(flags: list[str], log_dir: Path) -> list[str]:
+def _program(flags: Sequence[str], log_dir: Path) -> list[str]:
     return python_module("hvdtrain", *_with_log_dir(flags, log_dir))
 
 
-def _with_log_dir(flags: list[str], log_dir: Path) -> list[str]:
+def _with_log_dir(flags: Sequence[str], log_dir: Path) -> list[str]:
     """The run folder is spelt out, so that restarts find one that is named after the time."""
-    is_last = flags[-2:] == ["--log_dir", str(log_dir)] or flags[-1:] == [f"--log_dir={log_dir}"]
+    is_last = [*flags[-2:]] == ["--log_dir", str(log_dir)] or [*flags[-1:]] == [f"--log_dir={log_dir}"]
     return [*flags, *([] if is_last else [f"--log_dir={log_dir}"])]
 
 
@@ -247,9 +226,7 @@ def _clear_once(options: TrainOptions, job_name: str) -> list[str]:
     return [f"--clear_once={job_name}"] if options.clear_log and not options.clear_once else []
 
 
-def _refuse_contradictions(args: argparse.Namespace) -> None:
-    if args.misplaced is not None:
-        raise InputError("a training flag goes after `--`, as in `hvdtrain launch -np 2 -- --strategy demo`.")
+def _refuse_contradictions(args: LaunchOptions) -> None:
     chosen = [scheduler for scheduler in _SCHEDULERS if getattr(args, scheduler.lower())]
     if len(chosen) > 1:
         raise InputError(f"{' and '.join(f'--{name.lower()}' for name in chosen)} exclude each other. Keep one.")

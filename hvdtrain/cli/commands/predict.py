@@ -5,25 +5,32 @@ A file that cannot be read is named and skipped, and the exit code is then 2.
 
 import argparse
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from hvdtrain.cli import flags
 from hvdtrain.cli.output import print_json, print_table
 from hvdtrain.csv_text import csv_text
 from hvdtrain.errors import EXIT_DONE, InputError
-from hvdtrain.flags import path
+from hvdtrain.flags import OneOf, flag_group, path
 from hvdtrain.serving.calls import predict
 from hvdtrain.serving.options import PredictOptions
 
 _COLUMNS = ["file", "rank", "label", "name", "probability", "display_name"]
 
 
+@dataclass(frozen=True)
+class Printing(flags.JsonOption):
+    format: str = flag_group(None)(
+        "table", OneOf("table", "csv", "json"), None, "how to print the answers (default: {default})"
+    )
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("paths", nargs="+", type=path, metavar="PATH", help="the run, unless --pretrained; then the images")
-    flags.add_flags(parser, PredictOptions)
-    add("--format", choices=["table", "csv", "json"], default="table", help="default: %(default)s")
-    flags.add_json_flag(parser)
+    parser.add_argument(
+        "paths", nargs="+", type=path, metavar="PATH", help="the run, unless --pretrained; then the images"
+    )
+    flags.add_flags(parser, PredictOptions, Printing)
 
 
 def run(args: argparse.Namespace) -> int:

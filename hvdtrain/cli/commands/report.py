@@ -1,21 +1,33 @@
 """Write one self-contained HTML page about one or more runs, and a DAWNBench TSV for each."""
 
 import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from hvdtrain.atomic import write_atomically
+from hvdtrain.cli import flags
 from hvdtrain.errors import EXIT_DONE, InputError
-from hvdtrain.flags import path
+from hvdtrain.flags import OneOf, flag_group, path
 from hvdtrain.runs.report import AXES, RecordedRun, dawnbench_tsv, report_html
+
+_flag = flag_group(None)
+
+
+@dataclass(frozen=True)
+class ReportOptions:
+    runs: Sequence[Path]
+    out: Path | None = _flag(None, path, "FILE", "the page to write (default: report.html in the first run)")
+    axis: str = _flag("time", OneOf(*AXES), None, "the axis that the page opens on (default: {default})")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", type=path, metavar="RUN", help="each run's --log_dir")
-    parser.add_argument("--out", type=path, metavar="FILE", help="default: report.html in the first run")
-    parser.add_argument("--axis", choices=AXES, default="time", help="that the page opens on (default: %(default)s)")
+    flags.add_flags(parser, ReportOptions)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(typed: argparse.Namespace) -> int:
+    args = flags.options_from(typed, ReportOptions)
     runs = [RecordedRun.read(path) for path in args.runs]
     page: Path = args.out or args.runs[0] / "report.html"
     if page.is_dir():

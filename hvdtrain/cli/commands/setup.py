@@ -4,23 +4,31 @@ The wheel is cached, so another environment of the same kind gets it in seconds.
 """
 
 import argparse
+from dataclasses import dataclass
 
+from hvdtrain.cli import flags
 from hvdtrain.errors import EXIT_DONE
+from hvdtrain.flags import bare_switch, flag_group
 from hvdtrain.install import horovod
 from hvdtrain.terminal import say
 
+_flag = flag_group(None)
+
+
+@dataclass(frozen=True)
+class SetupOptions:
+    gpu: bool = _flag(False, bare_switch, None, "build with NCCL even if no GPU is in sight here", one_of="device")
+    cpu: bool = _flag(False, bare_switch, None, "build without NCCL", one_of="device")
+    rebuild: bool = _flag(False, bare_switch, None, "compile again, whatever is installed or cached")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    device = parser.add_mutually_exclusive_group()
-    device.add_argument(
-        "--gpu", action="store_true", default=None, help="build with NCCL even here, where no GPU may be in sight"
-    )
-    device.add_argument("--cpu", action="store_false", dest="gpu", default=None, help="build without NCCL")
-    parser.add_argument("--rebuild", action="store_true", help="compile again, whatever is installed or cached")
+    flags.add_flags(parser, SetupOptions)
 
 
-def run(args: argparse.Namespace) -> int:
-    target = horovod.choose_target(args.gpu)
+def run(typed: argparse.Namespace) -> int:
+    args = flags.options_from(typed, SetupOptions)
+    target = horovod.choose_target(args.gpu if args.gpu or args.cpu else None)
     if args.rebuild or not horovod.is_installed(target) or horovod.fault(target):
         horovod.install(target, args.rebuild)
     say(f"Horovod is ready, with {target.mpi}.")

@@ -11,7 +11,7 @@ from hvdtrain.runs.status import run_status
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=path, metavar="RUN", help="the run's --log_dir")
-    flags.add_json_flag(parser)
+    flags.add_flags(parser, flags.JsonOption)
 
 
 def run(args: argparse.Namespace) -> int:

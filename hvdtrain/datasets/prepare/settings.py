@@ -1,39 +1,86 @@
 """What `prepare` is asked for, as the command line and the Python API both read it."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from hvdtrain.datasets.prepare.pipeline import DEFAULT_MAX_SKIPPED, DEFAULT_SIZES, prepare
+from hvdtrain.datasets.prepare.workers import RunTasks
+from hvdtrain.datasets.shards.manifest import Manifest
 from hvdtrain.datasets.shards.names import TRAIN, VALIDATION
 from hvdtrain.datasets.sources.column_names import column_list, column_name
 from hvdtrain.datasets.sources.layouts import LAYOUTS
 from hvdtrain.datasets.sources.opening import Given
 from hvdtrain.errors import InputError
-from hvdtrain.flags import BadValue, Converter, OneOf, at_least, path, switch, whole_numbers
+from hvdtrain.flags import (
+    OneOf,
+    at_least,
+    bare_switch,
+    flag_group,
+    flags_of,
+    path,
+    share,
+    whole_numbers,
+)
+from hvdtrain.strategy.loading import load_table
 from hvdtrain.strategy.table import Table
 
 WHITES = (255, 1023, 4095, 16383, 65535)
 
 
-def _share(value: object) -> float:
-    if (share := at_least(0.0)(value)) > 1:
-        raise BadValue("a share from 0 to 1, such as 0.05", value)
-    return share
+_flag = flag_group(None)
+_source = flag_group("reading the source")
 
 
-CONVERTERS: dict[str, Converter] = {
-    "sizes": whole_numbers,
-    "val_fraction": _share,
-    "seed": at_least(0),
-    "max_skipped": _share,
-    "workers": at_least(1),
-    "overwrite": switch,
-    "layout": OneOf(*LAYOUTS),
-    "label_base": OneOf(0, 1),
-    "path_column": column_name,
-    "label_column": column_name,
-    "class_columns": column_list,
-    "white": OneOf(*WHITES),
-    "earlier_set": path,
-}
+@dataclass(frozen=True)
+class SourceOptions:
+    train: Path | None = _source(None, path, "PATH", "the training folder, archive or list, in place of SOURCE")
+    validation: Path | None = _source(None, path, "PATH", "the validation folder, archive or list")
+    layout: str | None = _source(
+        None, OneOf(*LAYOUTS), "NAME", "one of %(choices)s (default: recognised from the files)"
+    )
+    label_base: int | None = _source(None, OneOf(0, 1), None, "the stored label of the first class")
+    path_column: str | None = _source(
+        None, column_name, "COLUMN", "a list's column of paths, by its heading or its number from 1"
+    )
+    label_column: str | None = _source(None, column_name, "COLUMN", "a list's column of labels")
+    class_columns: Sequence[str] = _source((), column_list, "A,B", "a list's columns of 0 and 1, one for each class")
+
+
+@dataclass(frozen=True)
+class PrepareOptions(SourceOptions):
+    sizes: Sequence[int] = _flag(
+        DEFAULT_SIZES, whole_numbers, "SIZES", "the short sides to write (default: 160,320)", one_of="sizes"
+    )
+    strategy: str | None = _flag(
+        None, str, "TABLE", "write the sizes that this table's data_dir folders name", one_of="sizes"
+    )
+    val_fraction: float = _flag(0, share, "SHARE", "cut this share of each class for validation")
+    seed: int = _flag(0, at_least(0), "N", "the seed of the shuffle and the cut (default: {default})")
+    max_skipped: float = _flag(
+        DEFAULT_MAX_SKIPPED, share, "SHARE", "fail if more of a split is unreadable (default: {default})"
+    )
+    workers: int | None = _flag(
+        None, at_least(1), "N", "the number of processes (default: all cores; under mpirun, 1 a rank)"
+    )
+    white: int | None = _flag(
+        None,
+        OneOf(*WHITES),
+        "LEVEL",
+        "the value of white in images of more than 8 bits (default: 255, 4095 or 65535, by the brightest sample)",
+    )
+    earlier_set: Path | None = _flag(None, path, "DIR", "a prepared set whose images keep their side of the cut")
+    overwrite: bool = _flag(False, bare_switch, None, "replace a set that was prepared in DEST before")
+
+
+def prepare_as_asked(
+    whole: Path | None, dest: Path, options: PrepareOptions, run_tasks: RunTasks | None = None
+) -> Manifest:
+    keywords = {name: getattr(options, name) for name in flags_of(PrepareOptions)}
+    source = given_source(whole, keywords.pop("train"), keywords.pop("validation"))
+    if strategy := keywords.pop("strategy"):
+        keywords["sizes"] = sizes_for(load_table(strategy))
+    return prepare(source, dest, **keywords, run_tasks=run_tasks)
 
 
 def given_source(whole: Path | None, train: Path | None, validation: Path | None) -> Given:

@@ -1,16 +1,16 @@
 """Runs independent tasks on this host's cores."""
 
-import multiprocessing
 import os
 import signal
-import sys
 import threading
+import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
+
+from loky import ProcessPoolExecutor
 
 from hvdtrain.errors import HvdtrainError
 
@@ -24,16 +24,15 @@ def usable_cores() -> int:
 
 @contextmanager
 def local_workers(count: int) -> Iterator[RunTasks]:
-    # Forking is not safe once TensorFlow or MPI has started threads.
-    context = multiprocessing.get_context("spawn")
-    pool = ProcessPoolExecutor(count, context, _follow_parent) if count > 1 else None
+    # loky's workers are not forked, which is unsafe once TensorFlow or MPI has started threads. Nor do they run the
+    # user's script again, as those of multiprocessing would.
+    pool = ProcessPoolExecutor(count, initializer=_follow_parent, initargs=(os.getpid(),)) if count > 1 else None
+    warnings.filterwarnings("ignore", "A worker stopped while some jobs")  # loky replaces one whose memory has grown
 
     def run(function: Callable[[Any], Any], tasks: Sequence[Any], on_done: Callable[[], None]) -> list[Any]:
         results = []
         try:
-            with _without_the_main_script():  # `map` starts the workers
-                coming = pool.map(function, tasks) if pool else map(function, tasks)
-            for result in coming:
+            for result in pool.map(function, tasks) if pool else map(function, tasks):
                 results.append(result)
                 on_done()
         except BrokenProcessPool as error:
@@ -47,26 +46,16 @@ def local_workers(count: int) -> Iterator[RunTasks]:
         yield run
     finally:
         if pool:
-            pool.shutdown(cancel_futures=True)
+            pool.shutdown(kill_workers=True)
 
 
-@contextmanager
-def _without_the_main_script() -> Iterator[None]:
-    """A spawned worker would first run it again, and so a user's call of `prepare` that has no `__main__` guard."""
-    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
-
-
-def _follow_parent() -> None:
+def _follow_parent(parent: int) -> None:
     """Leaves Ctrl-C to the parent, and ends with it even when it is killed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def watch() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
+        while os.getppid() == parent:
+            time.sleep(0.05)
+        os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hvdtrain.runs.charts import Curve, chart_svg, colour
-from hvdtrain.runs.report.markup import Html, dot, joined, tag
 from hvdtrain.runs.report.recorded import AXES, RecordedRun
 
 _PLAUSIBLE_LOSS = 12  # guessing among 160,000 classes
@@ -34,15 +33,22 @@ class Line(NamedTuple):
     id: str
 
 
-def charts(runs: Sequence[RecordedRun], axis: str) -> Iterator[Html]:
+class DrawnChart(NamedTuple):
+    title: str
+    legend: list[Line]
+    svg: str
+    notes: list[tuple[Line, str]]
+
+
+def charts(runs: Sequence[RecordedRun], axis: str) -> Iterator[DrawnChart | None]:
     for chart in _wanted(runs):
         if len(runs) == 1:
             lines = [Line(colour(n), runs[0], it, it.title, "") for n, it in enumerate(chart.series)]
-            yield _section(chart.title, chart, lines, runs, axis)
+            yield _drawn(chart.title, chart, lines, runs, axis)
             continue
         for number, series in enumerate(chart.series):
             lines = [Line(colour(n), run, series, run.name, f"run{n}-{axis}-{number}") for n, run in enumerate(runs)]
-            yield _section(series.title, chart, lines, runs, axis)
+            yield _drawn(series.title, chart, lines, runs, axis)
 
 
 def value_of(record: dict[str, Any], keys: Sequence[str]) -> Any:
@@ -82,7 +88,7 @@ def _wanted(runs: Sequence[RecordedRun]) -> list[Chart]:
     ]
 
 
-def _section(title: str, chart: Chart, lines: list[Line], runs: Sequence[RecordedRun], axis: str) -> Html:
+def _drawn(title: str, chart: Chart, lines: list[Line], runs: Sequence[RecordedRun], axis: str) -> DrawnChart | None:
     right = max(run.end(axis) for run in runs)
     unit, unit_name = _unit(axis, right)
     drawn = {}
@@ -92,7 +98,7 @@ def _section(title: str, chart: Chart, lines: list[Line], runs: Sequence[Recorde
             y = y * (100 if chart.is_percent else 1)
             drawn[number] = Curve(x / unit, y, line.colour, line.series.kind == "eval", name=line.id or None)
     if not drawn:
-        return Html()
+        return None
     lines, curves = [lines[number] for number in drawn], list(drawn.values())
     scale = _scale(chart, lines, curves)
     phases = [run.phases(axis) for run in runs]
@@ -103,12 +109,11 @@ def _section(title: str, chart: Chart, lines: list[Line], runs: Sequence[Recorde
     )
     spans = [it._replace(start=it.start / unit, end=it.end / unit) for it in spans] if is_shared else []
     has_legend = len(runs) == 1 and (len(lines) > 1 or lines[0].name != title)
-    legend = [tag("span", dot(line.colour), line.name) for line in lines if has_legend]
-    return tag(
-        "section",
-        tag("h3", title + (", %" if chart.is_percent else ""), *legend),
-        Html(chart_svg(curves, spans, right / unit, xlabel=unit_name, **scale)),
-        joined(_off_the_scale(lines, curves, scale["ylim"][1]) if "ylim" in scale else ()),
+    return DrawnChart(
+        title + (", %" if chart.is_percent else ""),
+        lines if has_legend else [],
+        chart_svg(curves, spans, right / unit, xlabel=unit_name, **scale),
+        list(_off_the_scale(lines, curves, scale["ylim"][1])) if "ylim" in scale else [],
     )
 
 
@@ -146,10 +151,10 @@ def _top_of_losses(lines: list[Line], curves: list[Curve]) -> float:
     return 1.08 * max(float(it[it <= ceiling].max(initial=0)) for it in sound) or ceiling
 
 
-def _off_the_scale(lines: list[Line], curves: list[Curve], top: float) -> Iterator[Html]:
+def _off_the_scale(lines: list[Line], curves: list[Curve], top: float) -> Iterator[tuple[Line, str]]:
     for line, curve in zip(lines, curves, strict=True):
         facts = [f"goes off the scale, to {np.nanmax(curve.y):.3g}"] if np.nanmax(curve.y) > top else []
         if line.series.keys == ("loss",) and (gaps := np.isnan(curve.y).sum()):
             facts.append(f"is not finite at {gaps:,} point(s)")
         if facts:
-            yield tag("p", dot(line.colour), f"{line.name} {', and '.join(facts)}.", kind="note")
+            yield line, f"{line.name} {', and '.join(facts)}."

@@ -5,32 +5,23 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-from hvdtrain.runs.report.markup import Html, row, table, tag
 from hvdtrain.runs.report.recorded import RecordedRun
 
 _RAMPS = ("lr", "momentum")
 
 
-def settings_that_differ(runs: Sequence[RecordedRun], names: Sequence[Html]) -> Html:
-    settings = [_settings(run) for run in runs]
-    rows = []
+def settings_that_differ(runs: Sequence[RecordedRun]) -> Iterator[tuple[str, list[str], str | None]]:
+    """Yields each such setting's name, every run's value, and the value that most runs have."""
+    settings = [settings_of(run) for run in runs]
     for key in dict.fromkeys(key for own in settings for key in own):
         values = [own.get(key, "none") if own else "?" for own in settings]
         counts = Counter(value for value, own in zip(values, settings, strict=True) if own)
         if len(counts) > 1:
-            usual = next((value for value, count in counts.items() if 2 * count > counts.total()), None)
-            rows.append(row([key, *(tag("span", it, kind="usual" if it == usual else None) for it in values)]))
-    if not rows:
-        return tag("p", "These runs have the same table and data.", kind="note")
-    return table(["Setting", *names], rows, "settings")
+            yield key, values, next((value for value, count in counts.items() if 2 * count > counts.total()), None)
 
 
-def all_settings(run: RecordedRun) -> Html:
-    return table(["Setting", "Value"], map(row, _settings(run).items()), "settings")
-
-
-def _settings(run: RecordedRun) -> dict[str, str]:
-    """Under the names that --set takes. A key of the phases has a line for each stretch of them that it is equal in."""
+def settings_of(run: RecordedRun) -> dict[str, str]:
+    """Returns the settings by the names that --set takes. A key that changes between phases gets several lines."""
     if run.table is None:
         return {}
     values = run.table.to_json()
