@@ -75,9 +75,9 @@ def path(value: object) -> Path:
     return user_path(str(value))
 
 
-def checked(kind: object, expected: str) -> Converter:
+def checked(kind: Any, expected: str) -> Converter:
     """Returns a converter to a pydantic type, so that flags are checked as tables and stored files are."""
-    adapter = functools.cache(lambda: TypeAdapter(kind))
+    adapter: Callable[[], TypeAdapter[Any]] = functools.cache(lambda: TypeAdapter(kind))
 
     def convert(value: object) -> Any:
         try:

@@ -75,7 +75,7 @@ def _pod(args: LaunchOptions, options: TrainOptions, ranks: int) -> Pod:
             f"Put it in a secret and give --secret NAME, or write -x {unset[0]}=VALUE."
         )
     return Pod(
-        image=args.image.strip(),
+        image=(args.image or "").strip(),
         gpus=gpus,
         shared_memory_gb=args.shm_gb or SHARED_MEMORY_GB,
         mounts=mounts,
