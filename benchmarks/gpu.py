@@ -28,7 +28,9 @@ EIGHT_CORES = ["taskset", "-c", ",".join(map(str, sorted(os.sched_getaffinity(0)
 
 class Rows:
     def __init__(self, args, scratch):
-        self._args, self._scratch, self._photos = args, scratch, scratch / "photos"
+        self._args = args
+        self._scratch = scratch
+        self._photos = scratch / "photos"
         device = ["--device", "cpu", "--xla"] if args.small else ["--device", "gpu"]
         self._flags = [*device, "--compile_cache", scratch / "compiled"]
         if set(args.only) - {"cifar"}:
@@ -60,14 +62,16 @@ class Rows:
         bare = self._bench(table | {"ranks": 1})
         pytorch = self._pytorch(settings["model"], sizes, batch) if self._args.torch_python else [None] * len(sizes)
         for size, whole, alone, theirs in zip(sizes, ours, bare, pytorch, strict=True):
-            measure, rate = f"{title} at {size} px, images a second", whole["images_per_second"]
+            measure = f"{title} at {size} px, images a second"
+            rate = whole["images_per_second"]
             row(measure, "timm, compiled", rate, theirs, target)
             row(measure, "Our bare step", rate, batch / alone["compute"], "0.97")
             parts = ", ".join(f"{part} {1000 * whole[part]:.1f}" for part in ("input", "compute", "allreduce"))
             print(f"{size} px, ms a step: {parts}, together {1000 * whole['together']:.1f}", file=sys.stderr)
 
     def cifar(self):
-        data, run = self._scratch / "cifar", self._scratch / "cifar-run"
+        data = self._scratch / "cifar"
+        run = self._scratch / "cifar-run"
         prepare(self._args.cifar10, data, [32])
         flags = ["--strategy", self._table("cifar10-fast"), "--data_dir", data, "--log_dir", run, "--target_top1", 0.93]
         subprocess.run(self._command("train", *flags), stdout=sys.stderr, check=True, timeout=TIMEOUT)

@@ -16,7 +16,8 @@ def prepare_photos(photos, destination, training_images):
 
     The validation split has each one mirrored, because `prepare` leaves out the training copies of its pictures.
     """
-    files, source = list(list_images([photos])), destination.with_name(f"{destination.name}-source")
+    files = list(list_images([photos]))
+    source = destination.with_name(f"{destination.name}-source")
     classes = min(CLASSES, len(files), training_images)
     for split, count in (("train", training_images), ("val", min(len(files), training_images))):
         for number, photo in zip(range(count), itertools.cycle(files), strict=False):

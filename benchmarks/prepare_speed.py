@@ -118,7 +118,8 @@ def main() -> None:
     photos = list_images([args.photos])
     images = len(photos) * args.repeat
     with tempfile.TemporaryDirectory() as scratch:
-        ours, plain = Path(scratch, "ours"), Path(scratch, "plain")
+        ours = Path(scratch, "ours")
+        plain = Path(scratch, "plain")
         source = repeated(photos, args.repeat, Path(scratch, "source"))
         rounds = [(run_pillow(source, plain), run_prepare(source, ours)) for _ in range(args.rounds)]
         baseline = report("Pillow", images, [pair[0] for pair in rounds])
@@ -129,7 +130,8 @@ def main() -> None:
         if not args.no_scaling:
             source = repeated(photos, 10 * args.repeat, Path(scratch, "tenfold"))
             large = report("prepare", 10 * images, [run_prepare(source, ours)])
-            time_ratio, memory_ratio = large.cpu_seconds / small.cpu_seconds, large.peak_mb / small.peak_mb
+            time_ratio = large.cpu_seconds / small.cpu_seconds
+            memory_ratio = large.peak_mb / small.peak_mb
             print(f"ten times the images: {time_ratio:.1f} times the CPU time, {memory_ratio:.2f} times the memory")
 
 

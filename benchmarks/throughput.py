@@ -17,7 +17,9 @@ from tests.jobs import launcher_words, write_table
 from tests.ports import free_port
 
 CONTESTANTS = Path(__file__).with_name("contestants")
-BATCH, INPUT_BATCH, SIZE = 32, 125, 128
+BATCH = 32
+INPUT_BATCH = 125
+SIZE = 128
 RESNET50_BYTES = 4 * 24_020_282  # with 250 classes
 BASELINE = "5f90b24"  # the release before the caches
 CORES = sorted(os.sched_getaffinity(0))[:2]
@@ -28,7 +30,10 @@ TENSORFLOW = {"TF_ENABLE_ONEDNN_OPTS": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
 class Throughput:
     def __init__(self, photos, torch_python, rounds, scratch):
         """Every contestant reads the same JPEG bytes: as records, or for PyTorch as files."""
-        self._torch, self._rounds, self._scratch, self._data = torch_python, rounds, scratch, scratch / "data"
+        self._torch = torch_python
+        self._rounds = rounds
+        self._scratch = scratch
+        self._data = scratch / "data"
         prepare_photos(photos, self._data, training_images=1000)
         for size in ("160", "320"):
             split = open_split(self._data, size, "train")
@@ -131,7 +136,8 @@ class Throughput:
         step_seconds = BATCH / statistics.median(race([self._ours("one", 1, cores=ONE_CORE)], 1)["one"])
         megabits = round(8 * RESNET50_BYTES / 1e6 / (step_seconds / 2))  # each host sends the gradients' size once
         options = {"ours": ["--compression", "fp16"], "overlap": [], "plain": ["--bucket_mb", 10**6]}
-        field, networks = [], []
+        field = []
+        networks = []
         try:
             for name, flags in options.items():
                 networks.append(network := Network(Path(tempfile.mkdtemp(dir=self._scratch))))
@@ -146,7 +152,8 @@ class Throughput:
         finally:
             for network in networks:
                 network.close()
-        measure, against = f"2 hosts at {megabits} Mbit/s", "No overlap, no compression"
+        measure = f"2 hosts at {megabits} Mbit/s"
+        against = "No overlap, no compression"
         row(f"{measure}, overlap and fp16 compression", against, rates["ours"], rates["plain"], "1.25")
         row(f"{measure}, overlap alone", against, rates["overlap"], rates["plain"], "none")
 

@@ -20,7 +20,9 @@ TIMEOUT = 3600
 
 class Rows:
     def __init__(self, source, scratch):
-        self._source, self._scratch, self._data = source, scratch, scratch / "data"
+        self._source = source
+        self._scratch = scratch
+        self._data = scratch / "data"
         prepare(source, self._data, [64])
 
     def finetune(self):
@@ -28,7 +30,8 @@ class Rows:
 
     def imbalance(self):
         """The validation split stays balanced. Both runs have the table that `finetune` chose."""
-        source, run = shutil.copytree(self._source, self._scratch / "unbalanced"), self._scratch / "balanced"
+        source = shutil.copytree(self._source, self._scratch / "unbalanced")
+        run = self._scratch / "balanced"
         classes = sorted(source.glob("**/train/*/images"))
         for number, folder in enumerate(classes):
             files = sorted(folder.iterdir())

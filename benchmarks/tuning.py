@@ -31,7 +31,9 @@ class Result(NamedTuple):
 
 class Contest:
     def __init__(self, data_dir, scratch, cores):
-        self._data_dir, self._scratch, self._cores = data_dir, scratch, cores
+        self._data_dir = data_dir
+        self._scratch = scratch
+        self._cores = cores
         self._folder = min(path.name for path in data_dir.iterdir() if path.name.isdigit())
 
     def tuned(self, budget):
@@ -63,7 +65,8 @@ class Contest:
         return self._call("train", *flags, "--log_dir", self._scratch / name)
 
     def _call(self, *words):
-        core, started = self._cores.get(), time.monotonic()
+        core = self._cores.get()
+        started = time.monotonic()
         command = ["taskset", "-c", core, sys.executable, "-m", "hvdtrain", *words, "--data_dir", self._data_dir]
         try:
             environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
@@ -99,7 +102,8 @@ def compare(contest, title, budgets, sizes, pool):
     means = {key: Result(*map(mean, zip(*runs, strict=True))) for key, runs in results.items()}
     fixed = [max(means[names[size], budget] for size in sizes) for budget in budgets]
     for budget, (_, tuning) in zip(budgets, tuned, strict=True):
-        ours, times = means["tuned", budget], [result.seconds for result in results["tuned", budget]]
+        ours = means["tuned", budget]
+        times = [result.seconds for result in results["tuned", budget]]
         best, name = max((means[name, budget], name) for name in names.values())
         cells = [title, f"{budget} s", f"{tuning:.0f} s", f"{min(times):.0f}-{max(times):.0f} s", f"{ours.top1:.1%}"]
         cells += [f"{best.top1:.1%} in {best.seconds:.0f} s ({name})"]

@@ -41,7 +41,8 @@ class Contestant:
     def take_turn(self):
         self._each(psutil.Process.resume)
         self._wait_for_steps(1 + self.steps_a_turn // 5)  # the step that was cut in two, and what was prefetched
-        started, first_line = time.perf_counter(), self._said[-1]
+        started = time.perf_counter()
+        first_line = self._said[-1]
         self._wait_for_steps(self.steps_a_turn)
         images = self.images_a_step * self.steps_a_turn
         self.rates.append(images / (time.perf_counter() - started))

@@ -45,7 +45,9 @@ class Progress:
         from rich import progress
         from rich.console import Console
 
-        self._title, self._total, self._completed = title, total, completed
+        self._title = title
+        self._total = total
+        self._completed = completed
         self._plain_lines = not sys.stderr.isatty()
         self._last_line = time.monotonic()
         self._bar = progress.Progress(

@@ -51,7 +51,9 @@ def plant():
     from hvdtrain.training.precise_bn import PreciseBN
     from tests import user_models
 
-    before_step, evaluate, write = PreciseBN.before_step, Evaluator.evaluate, checkpoint_store.write_checkpoint
+    before_step = PreciseBN.before_step
+    evaluate = Evaluator.evaluate
+    write = checkpoint_store.write_checkpoint
 
     def faulty_step(self, at, batch):
         global _step
@@ -69,7 +71,8 @@ def plant():
         write(checkpoint, folder)
         strike("save", checkpoint.state.step)
 
-    PreciseBN.before_step, Evaluator.evaluate = faulty_step, faulty_evaluate
+    PreciseBN.before_step = faulty_step
+    Evaluator.evaluate = faulty_evaluate
     checkpoint_store.write_checkpoint = faulty_write
     user_models.hook = lambda: _step is not None and strike("model", _step)
 

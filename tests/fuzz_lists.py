@@ -72,7 +72,10 @@ def main(seconds, first_seed=0):
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
     logging.disable()  # the text decoder remarks on every bad byte
     signal.signal(signal.SIGVTALRM, overrun)
-    end, seed, read, slowest = time.monotonic() + seconds, first_seed, 0, (0.0, 0)
+    end = time.monotonic() + seconds
+    seed = first_seed
+    read = 0
+    slowest = (0.0, 0)
     with tempfile.TemporaryDirectory() as folder:
         root = write_files(Path(folder), {name: photo(0, name) for name in IMAGES})
         while time.monotonic() < end:
@@ -82,7 +85,8 @@ def main(seconds, first_seed=0):
             except Exception as error:
                 error.add_note(f"with the seed {seed}")
                 raise
-            slowest, seed = max(slowest, (time.process_time() - start, seed)), seed + 1
+            slowest = max(slowest, (time.process_time() - start, seed))
+            seed = seed + 1
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
     print(f"{seed - first_seed:,} sources, {read:,} read; slowest {slowest[0]:.1f} s (seed {slowest[1]}); {peak} MB")
 

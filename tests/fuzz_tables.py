@@ -76,17 +76,24 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path)
     args = parser.parse_args()
-    out, texts, draw = args.out or Path(tempfile.mkdtemp()), list(seeds()), random.Random(args.seed)
+    out = args.out or Path(tempfile.mkdtemp())
+    texts = list(seeds())
+    draw = random.Random(args.seed)
     out.mkdir(parents=True, exist_ok=True)
     resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY, MAX_MEMORY))
     signal.signal(signal.SIGPROF, overrun)
-    tried, faults, slowest, deadline = 0, 0, 0, time.monotonic() + args.seconds
+    tried = 0
+    faults = 0
+    slowest = 0
+    deadline = time.monotonic() + args.seconds
     while time.monotonic() < deadline:
         (file := out / "table").write_text(mutated(draw.choice(texts), draw))
         started = time.process_time()
         if fault := fault_in(file):
             print(f"{file.rename(out / f'fault-{tried}')}: {fault}", flush=True)
-        tried, faults, slowest = tried + 1, faults + bool(fault), max(slowest, time.process_time() - started)
+        tried = tried + 1
+        faults = faults + bool(fault)
+        slowest = max(slowest, time.process_time() - started)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(f"{tried:,} tables, {faults} faults; the slowest took {slowest:.1f} s, and memory peaked at {peak:.0f} MB")
     return bool(faults)

@@ -25,7 +25,8 @@ def storm(folder, kills, ranks, seed):
         return jobs.start(table, folder / "data", folder / name, *flags, ranks=ranks, faults=faults)
 
     start("straight").finish()
-    chance, in_saves = random.Random(seed), 0
+    chance = random.Random(seed)
+    in_saves = 0
     for kill in range(1, kills + 1):
         job = start("killed")
         victims = []
@@ -50,7 +51,8 @@ def storm(folder, kills, ranks, seed):
         ]
         return jobs.summary(folder / name)["weights_sha256"], steps
 
-    straight, killed = outcome("straight"), outcome("killed")
+    straight = outcome("straight")
+    killed = outcome("killed")
     print(f"straight {straight[0]}\nkilled   {killed[0]}\nlogs {'equal' if straight[1] == killed[1] else 'DIFFER'}")
     return straight == killed
 

@@ -6,7 +6,9 @@ import socket
 from contextlib import suppress
 
 # Linux gives ports from 32768 up to any outgoing connection, so one of those may be gone before its server starts.
-_FIRST, _PER_WORKER, _WORKERS = 12_000, 500, 40
+_FIRST = 12_000
+_PER_WORKER = 500
+_WORKERS = 40
 _start = _FIRST + _PER_WORKER * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % _WORKERS)
 _own = itertools.cycle(range(_start, _start + _PER_WORKER))
 

@@ -80,7 +80,9 @@ def fixed_size(classes, activation=None, l2=0.0):
 class Subclassed(keras.Model):
     def __init__(self, classes):
         super().__init__()
-        self.conv, self.pool, self.dense = layers.Conv2D(4, 1), layers.GlobalMaxPooling2D(), layers.Dense(classes)
+        self.conv = layers.Conv2D(4, 1)
+        self.pool = layers.GlobalMaxPooling2D()
+        self.dense = layers.Dense(classes)
 
     def call(self, images):
         features = self.pool(self.conv(images))

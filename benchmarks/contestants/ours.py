@@ -10,7 +10,8 @@ from hvdtrain.cluster.connect import connect
 from hvdtrain.runs.job import open_job
 from hvdtrain.strategy.overrides import table_of
 
-part, options = sys.argv[1], parse_options(sys.argv[2:])
+part = sys.argv[1]
+options = parse_options(sys.argv[2:])
 cluster = connect(options)
 job = open_job(table_of(options), options.data_dir)
 
@@ -18,7 +19,8 @@ from hvdtrain.training.building import build_replica  # noqa: E402
 
 replica, _ = build_replica(job, cluster, options, None)
 phase = job.plan.phases[0]
-batches, validation = replica.batches(range(job.plan.total_steps)), replica.evaluator.data
+batches = replica.batches(range(job.plan.total_steps))
+validation = replica.evaluator.data
 batch = next(batches)
 work = {
     "input": lambda: next(batches),

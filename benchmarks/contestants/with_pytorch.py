@@ -15,7 +15,10 @@ from PIL import Image
 from pytorch_models import model_and_optimizer
 from torch import nn
 
-part, folder, size, batch_size = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4])
+part = sys.argv[1]
+folder = Path(sys.argv[2])
+size = int(sys.argv[3])
+batch_size = int(sys.argv[4])
 
 
 class Photos(torch.utils.data.Dataset):
@@ -29,10 +32,13 @@ class Photos(torch.utils.data.Dataset):
     def __getitem__(self, index):
         image = Image.open(self.files[index % len(self.files)]).convert("RGB")
         for _ in range(10):
-            area, aspect = random.uniform(0.08, 1) * image.width * image.height, (4 / 3) ** random.uniform(-1, 1)
-            width, height = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+            area = random.uniform(0.08, 1) * image.width * image.height
+            aspect = (4 / 3) ** random.uniform(-1, 1)
+            width = round(math.sqrt(area * aspect))
+            height = round(math.sqrt(area / aspect))
             if width <= image.width and height <= image.height:
-                left, top = random.randint(0, image.width - width), random.randint(0, image.height - height)
+                left = random.randint(0, image.width - width)
+                top = random.randint(0, image.height - height)
                 image = image.crop((left, top, left + width, top + height))
                 break
         image = image.resize((size, size), Image.Resampling.BILINEAR)

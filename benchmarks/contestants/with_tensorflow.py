@@ -8,7 +8,10 @@ import keras
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-part, folder, size, batch_size = sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
+part = sys.argv[1]
+folder = sys.argv[2]
+size = int(sys.argv[3])
+batch_size = int(sys.argv[4])
 is_distributed = "TF_CONFIG" in os.environ
 if is_distributed:
     tf.config.threading.set_intra_op_parallelism_threads(1)

@@ -97,7 +97,9 @@ def _own_table(path: Path) -> tuple[str, str] | None:
 def _volume(entry: str) -> Mount:
     if not (match := re.fullmatch(r"([^:]+):(/[^:]+)(?::(ro|rw))?", entry)):
         raise InputError(f"--volume {entry}: write CLAIM:/PATH or /FOLDER/OF/THE/NODE:/PATH, and :ro for read-only.")
-    source, path, read_only = match[1], PurePosixPath(posixpath.normpath(match[2])), match[3] == "ro"
+    source = match[1]
+    path = PurePosixPath(posixpath.normpath(match[2]))
+    read_only = match[3] == "ro"
     if source.startswith("/"):
         return Mount({"hostPath": {"path": source, "type": "Directory"}}, path, read_only)
     return Mount({"persistentVolumeClaim": {"claimName": _object_name("--volume", source)}}, path, read_only)

@@ -26,7 +26,8 @@ _LAUNCHERS = [
 def placement(variables: Mapping[str, str] = os.environ) -> Placement | None:
     """None for a plain process."""
     for launcher, rank_variable, size_variable in _LAUNCHERS:
-        rank, size = variables.get(rank_variable, ""), variables.get(size_variable, "")
+        rank = variables.get(rank_variable, "")
+        size = variables.get(size_variable, "")
         if rank.isdecimal() and size.isdecimal():
             return Placement(launcher, size_variable, int(rank), int(size))
     return None

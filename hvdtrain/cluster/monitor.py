@@ -45,7 +45,8 @@ def disappearance(rank: int, hosts: Sequence[str]) -> Verdict:
 
 class Monitor:
     def __init__(self, hosts: Sequence[str], patience: Patience, now: float) -> None:
-        self._hosts, self._patience = hosts, patience
+        self._hosts = hosts
+        self._patience = patience
         self._beats: dict[int, Beat] = {}
         self._heard: dict[int, float] = {}
         self._last_progress = self._last_check = now
@@ -53,7 +54,8 @@ class Monitor:
     def hear(self, rank: int, beat: Beat, now: float) -> None:
         if beat != self._beats.get(rank):
             self._last_progress = now
-        self._beats[rank], self._heard[rank] = beat, now
+        self._beats[rank] = beat
+        self._heard[rank] = now
 
     def forget(self, rank: int) -> None:
         self._beats.pop(rank, None)

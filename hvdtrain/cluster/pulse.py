@@ -31,7 +31,8 @@ class Pulse:
     @contextmanager
     def doing(self, activity: str, slow: bool = False) -> Iterator[None]:
         """A slow activity, such as compiling or saving, gets the longer time limit."""
-        outer, self._activity = self._activity, (activity, slow)
+        outer = self._activity
+        self._activity = (activity, slow)
         self.tick()
         yield  # after an error the activity stays, for the report
         self.tick()

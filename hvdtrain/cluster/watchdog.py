@@ -39,7 +39,8 @@ class Watchdog:
 
     def __init__(self, cluster: Cluster, patience: Patience) -> None:
         self.on_failure: Callable[[Verdict], None] = lambda verdict: None
-        self._cluster, self._patience = cluster, patience
+        self._cluster = cluster
+        self._patience = patience
         self._hosts = cluster.allgather(cluster.host)
         self._own_failures: queue.SimpleQueue[Verdict] = queue.SimpleQueue()
         self._leaving = threading.Event()
@@ -52,7 +53,9 @@ class Watchdog:
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
 
     def __enter__(self) -> "Watchdog":
-        cluster, port, on_one_host = self._cluster, 0, self._cluster.local_size == self._cluster.size
+        cluster = self._cluster
+        port = 0
+        on_one_host = self._cluster.local_size == self._cluster.size
         if cluster.rank == 0 and cluster.size > 1:
             listener = listen(_LOOPBACK if on_one_host else "", cluster.size + _MAX_STRANGERS)
             self._selector.register(listener, selectors.EVENT_READ)

@@ -33,7 +33,8 @@ class LabelMap:
 def match_classes(of_data: Sequence[str], of_model: Sequence[str]) -> LabelMap:
     if tuple(of_data) == tuple(of_model):
         return LabelMap(np.arange(len(of_data), dtype=np.int32))
-    data_numbers, model_numbers = _as_numbers(of_data), _as_numbers(of_model)
+    data_numbers = _as_numbers(of_data)
+    model_numbers = _as_numbers(of_model)
     by_name = _places(of_data, of_model)
     if None in by_name:
         by_spelling = _places(data_numbers or _spellings(of_data), model_numbers or _spellings(of_model))
@@ -86,8 +87,10 @@ def _through_imagenet(of_data: Sequence[str], of_model: Sequence[str], by_name: 
 
 def _by_position(of_data: Sequence[str], of_model: Sequence[str]) -> LabelMap:
     """One side has only numbers. They can be places in the other's list only if they are exactly those places."""
-    data_numbers, model_numbers = _as_numbers(of_data), _as_numbers(of_model)
-    count, numbers = len(of_model if data_numbers else of_data), data_numbers or model_numbers
+    data_numbers = _as_numbers(of_data)
+    model_numbers = _as_numbers(of_model)
+    count = len(of_model if data_numbers else of_data)
+    numbers = data_numbers or model_numbers
     if not _counts_to(numbers, count):
         numbered, named = ("its", "the model's") if data_numbers else ("the model's", "its")
         raise UnmatchedClasses(
@@ -111,7 +114,8 @@ def _unknown_classes(of_data: Sequence[str], of_model: Sequence[str], outputs: _
 def _places(wanted: Sequence[Hashable], offered: Sequence[Hashable]) -> _Outputs:
     """Where each is in `offered`. None for namesakes on either side, which may be different classes."""
     places = {key: place for place, key in enumerate(offered) if key is not None}
-    times_wanted, times_offered = Counter(wanted), Counter(offered)
+    times_wanted = Counter(wanted)
+    times_offered = Counter(offered)
     return [places.get(key) if times_wanted[key] == times_offered[key] == 1 else None for key in wanted]
 
 

@@ -18,7 +18,8 @@ class UnknownRange(ValueError):
 
 def lowest_white(samples: np.ndarray) -> int:
     """The lowest usual limit that holds these samples."""
-    low, high = samples.min().item(), samples.max().item()
+    low = samples.min().item()
+    high = samples.max().item()
     is_float = samples.dtype.kind == "f"
     whites, slack = ((UNIT_WHITE, *WHOLE_WHITES), _OVERSHOOT) if is_float else (WHOLE_WHITES, 0)
     white = next((white for white in whites if high <= white * (1 + slack)), None)

@@ -56,7 +56,8 @@ def _download(folder: Path) -> Path:
 def _generate(folder: Path) -> Path:
     """Noisy rings, whose spacing is the class."""
     folder.mkdir(parents=True, exist_ok=True)
-    random, axis = np.random.default_rng(0), np.arange(_SIDE)
+    random = np.random.default_rng(0)
+    axis = np.arange(_SIDE)
     for split, count in (("train", 10_000), ("t10k", 2_000)):
         labels = random.integers(0, 10, count, np.uint8)
         y, x = random.uniform(0, _SIDE, (2, count, 1, 1))

@@ -223,7 +223,8 @@ def forget_open_files() -> None:
 
 class _Window(io.RawIOBase):
     def __init__(self, part: Slice) -> None:
-        self._part, self._at = part, 0
+        self._part = part
+        self._at = 0
 
     def readable(self) -> bool:
         return True

@@ -30,8 +30,12 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")
 _SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|....ftypavi[fs]|BM....\0\0\0\0|GIF8[79]a|II\*\0|MM\0\*|P[56]\s+[\d#]", re.S
 )
-_EXIF_MARKER, _SCAN_MARKER, PROGRESSIVE_MARKER = 0xE1, 0xDA, 0xC2
-_JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8\xff", b"\xff\xda", b"\xff\xd9"
+_EXIF_MARKER = 0xE1
+_SCAN_MARKER = 0xDA
+PROGRESSIVE_MARKER = 0xC2
+_JPEG_START = b"\xff\xd8\xff"
+_JPEG_SCAN = b"\xff\xda"
+_JPEG_END = b"\xff\xd9"
 _SMALL_SIDE = 96
 _SHRINKS = (8, 4, 2)  # the ratios for which libjpeg-turbo has SIMD
 _TOO_LARGE = f"is larger than the limit of {MAX_PIXELS:,} pixels or {MAX_SIDE:,} a side"
@@ -89,7 +93,8 @@ def decode(encoded: bytes, short_side: int | None = None, white: int | None = No
     `white` is the data set's, for samples of more than 8 bits. Without it, the lowest that fits this image is taken.
     """
     with _opened(_with_end_marker(encoded)) as image:
-        orientation, is_deep_colour = _orientation(image), _is_deep_colour(image)
+        orientation = _orientation(image)
+        is_deep_colour = _is_deep_colour(image)
         if short_side:
             image.draft(None, (short_side, short_side))
         image.load()
@@ -110,7 +115,8 @@ def decode_rgb(encoded: bytes, white: int | None = None) -> np.ndarray:
 
 def decode_shrunk(jpeg: bytes, colours: str, at_most: int, **options: bool) -> tuple[np.ndarray, int]:
     """A plain JPEG with its sides divided by up to `at_most`, which the decoder does cheaply; and that divisor."""
-    shrink, smallest = next((ratio for ratio in _SHRINKS if ratio <= at_most), 1), {}
+    shrink = next((ratio for ratio in _SHRINKS if ratio <= at_most), 1)
+    smallest = {}
     if shrink > 1:
         height, width, *_ = simplejpeg.decode_jpeg_header(jpeg)
         smallest = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)}

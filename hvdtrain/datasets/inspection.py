@@ -90,7 +90,8 @@ def census_of_source(source: Source, digests: dict[File, int] | None) -> Census:
 def verify_source(source: Source) -> tuple[list[str], dict[File, int]]:
     """The faults, and a digest of each file that could be read."""
     samples = sorted((s for group in source.splits.values() for s in group), key=lambda sample: sample.file.position)
-    faults, digests = [], {}
+    faults = []
+    digests = {}
     with Progress("Verifying images", len(samples)) as progress:
         for sample in samples:
             try:

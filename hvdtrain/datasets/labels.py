@@ -24,9 +24,11 @@ def settle_classes(
 ) -> Classes:
     """`synsets` has, for each split, every stored label with its synset or "". `stated` is what metadata says."""
     named = _merge(folder, synsets)
-    low, high = min(named), max(named)
+    low = min(named)
+    high = max(named)
     if label_base is not None:
-        base, reason = label_base, "--label_base says so"
+        base = label_base
+        reason = "--label_base says so"
     else:
         base, reason = (stated.base, stated.reason) if stated else _infer_base(folder, named)
     if low < base:
@@ -45,7 +47,8 @@ def numbered_classes(count: int) -> Sequence[str]:
 
 
 def _infer_base(folder: object, named: Mapping[int, str]) -> tuple[int, str]:
-    low, high = min(named), max(named)
+    low = min(named)
+    high = max(named)
     if low == 0:
         return 0, "the label 0 occurs"
     if _fit_imagenet(named, 1):

@@ -20,7 +20,8 @@ class Readers:
     @classmethod
     def of(cls, files: Iterable[str | Path], copy: Path) -> "Readers":
         """Those who may read all of `files`. A folder that also holds `copy` guards both alike, and does not count."""
-        groups, parents = set(), set()
+        groups = set()
+        parents = set()
         for path, status in statuses_of(files):
             parents.add(os.path.dirname(path))  # noqa: PTH120  (a Path costs more than the call)
             if not status.st_mode & stat.S_IROTH:

@@ -25,7 +25,8 @@ def draw_crop(jpeg: bytes, window: Sequence[int], shrink: int, flips: int, out: 
     try:
         pixels = _decode(_ending_at(jpeg, top + height), shrink, strict=False)
     except (ValueError, KeyError):  # damaged, or sampled in a way that only Pillow reads
-        pixels, shrink = decode_rgb(jpeg), 1
+        pixels = decode_rgb(jpeg)
+        shrink = 1
     resize_into(cut(pixels, window, shrink), flips, out)
 
 

@@ -13,7 +13,8 @@ class Feed:
     """Runs a Python iterator inside tf.data, and keeps its errors from being wrapped in TensorFlow's."""
 
     def __init__(self, items: Iterator[Sequence[np.ndarray]], dtypes: Sequence[tf.DType]) -> None:
-        self._items, self._dtypes = items, dtypes
+        self._items = items
+        self._dtypes = dtypes
         self.error: Exception | None = None
 
     def dataset(self, count: int | None) -> tf.data.Dataset:

@@ -10,7 +10,8 @@ class Order:
     """Of one phase. It has no state: what it keeps follows from the labels and the seed."""
 
     def __init__(self, seed: int, phase: PlannedPhase, labels: np.ndarray | None) -> None:
-        self._seed, self._phase = seed, phase
+        self._seed = seed
+        self._phase = phase
         if phase.settings.sampling == "balanced":
             assert labels is not None
             lots = uniforms(key(seed, Stream.WITHIN_CLASS), np.arange(len(labels)), 1)[:, 0]

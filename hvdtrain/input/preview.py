@@ -11,7 +11,10 @@ from hvdtrain.strategy.loading import stored_table
 from hvdtrain.strategy.micro_batches import MicroBatchRange
 from hvdtrain.strategy.table import Table
 
-_COLUMNS, _TILE, _LINE, _GAP = 8, 160, 20, 6
+_COLUMNS = 8
+_TILE = 160
+_LINE = 20
+_GAP = 6
 
 
 def write_contact_sheet(table: Table, data_dir: Path, out: Path, label_base: int | None = None) -> None:
@@ -26,17 +29,22 @@ def write_contact_sheet(table: Table, data_dir: Path, out: Path, label_base: int
     from hvdtrain.input.resources import Resources
     from hvdtrain.input.training_batches import TrainingBatches
 
-    pitch, row_height = _TILE + _GAP, _TILE + 2 * _LINE + _GAP
+    pitch = _TILE + _GAP
+    row_height = _TILE + 2 * _LINE + _GAP
     sheet = Image.new("RGB", (_GAP + _COLUMNS * pitch, _GAP + len(phases) * row_height), "white")
-    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(13)
+    draw = ImageDraw.Draw(sheet)
+    font = ImageFont.load_default(13)
     for phase, settings in zip(job.plan.phases, table.phases, strict=True):
-        top, (height, width) = _GAP + phase.index * row_height, settings.image_size
+        top = _GAP + phase.index * row_height
+        (height, width) = settings.image_size
         title = f"Phase {phase.index + 1}: epochs {settings.epoch[0]:g} to {settings.epoch[1]:g}, {height}x{width} px"
         draw.text((_GAP, top), title, "black", font)
         steps = range(phase.start_step, phase.end_step)[:_COLUMNS]
         batches = TrainingBatches(job, [[MicroBatchRange(0, 1)]] * len(phases), steps, Resources())
         for column in range(len(steps)):
-            batch, left, zoom = next(batches), _GAP + column * pitch, _TILE / max(height, width)
+            batch = next(batches)
+            left = _GAP + column * pitch
+            zoom = _TILE / max(height, width)
             tile = Image.fromarray(batch.inputs[0].numpy())
             size = (max(round(width * zoom), 1), max(round(height * zoom), 1))
             sheet.paste(tile.resize(size, Image.Resampling.NEAREST), (left, top + _LINE))

@@ -70,7 +70,8 @@ def shuffled(seed: int, epoch: int, positions: np.ndarray, total: int) -> np.nda
     result = positions.astype(np.uint64)
     pending = np.arange(len(result))
     while len(pending):
-        left, right = result[pending] >> half, result[pending] & mask
+        left = result[pending] >> half
+        right = result[pending] & mask
         for round_key in round_keys:
             left, right = right, left ^ (_mix(right + round_key) & mask)
         result[pending] = (left << half) | right

@@ -39,7 +39,8 @@ def draw_samples(
         for epoch, alike in itertools.groupby(in_phase, key=lambda at: at.epoch):
             while block := list(itertools.islice(alike, -(-_SAMPLES_AT_ONCE // len(offsets)))):
                 starts = np.array([at.position for at in block])
-                indices, positions = order.indices(epoch, starts, offsets), (starts[:, None] + offsets).ravel()
+                indices = order.indices(epoch, starts, offsets)
+                positions = (starts[:, None] + offsets).ravel()
                 drawn = _draw(job, block[0], indices, positions, slots[phase.index])
                 for first, at in zip(range(0, len(indices), len(offsets)), block, strict=True):
                     yield at, Samples(*(column[first : first + len(offsets)] for column in drawn))
@@ -47,14 +48,16 @@ def draw_samples(
 
 def _draw(job: Job, at: PlannedStep, indices: np.ndarray, positions: np.ndarray, slots: Slots | None) -> Samples:
     """By position, not by image, so that each copy of a repeated image is cut in its own way."""
-    settings, split = at.phase.settings, job.training_split(at.phase)
+    settings = at.phase.settings
+    split = job.training_split(at.phase)
     if split is None:
         return Samples(indices, *np.empty((3, len(indices), 0)))
 
     def numbers(stream: Stream, count: int) -> np.ndarray:
         return uniforms(key(job.table.seed, stream, at.epoch), positions, count)
 
-    sizes, draws = split.sizes[indices], numbers(Stream.CROP, crops.CROP_DRAWS)
+    sizes = split.sizes[indices]
+    draws = numbers(Stream.CROP, crops.CROP_DRAWS)
     windows = crops.random_windows(sizes, settings, draws)
     shrinks = shrinks_for(windows[:, 2:], settings.image_size)
     slot, offset = slots.of(indices, shrinks) if slots else np.full((2, len(indices)), NO_SLOT)

@@ -44,7 +44,9 @@ class TrainingBatches:
         resources: Resources,
         endless: bool = False,
     ) -> None:
-        self._job, self._micro_batches, self._resources = job, micro_batches, resources
+        self._job = job
+        self._micro_batches = micro_batches
+        self._resources = resources
         self._steps = itertools.cycle(steps) if endless else iter(steps)
         sizes = [
             3 * math.prod(phase.image_size) * sum(micro_batch.size for micro_batch in own)
@@ -101,13 +103,17 @@ class TrainingBatches:
         return not oldest or sum(len(tasks) or 1 for tasks in later) >= _TASKS_A_WORKER * self._resources.workers
 
     def _start(self, at: PlannedStep, samples: Samples) -> tuple[list[np.ndarray], list[Future[None]]]:
-        table, split, crops = self._job.table, self._job.training_split(at.phase), _NO_CROPS
+        table = self._job.table
+        split = self._job.training_split(at.phase)
+        crops = _NO_CROPS
         tasks: list[Future[None]] = []
         if split is None:
             assert table.synthetic
             inputs, labels = synthetic_samples(samples.indices, table.synthetic.features, for_training=True)
         elif at.phase.index in self._resources.device_caches:
-            crops, inputs, labels = samples.crops, _NO_IMAGES, split.targets(samples.indices)
+            crops = samples.crops
+            inputs = _NO_IMAGES
+            labels = split.targets(samples.indices)
         else:
             inputs, tasks = self._start_loading(at, samples)
             labels = split.targets(samples.indices)

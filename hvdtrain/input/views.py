@@ -22,7 +22,8 @@ def output_sizes(view: View, sizes: np.ndarray) -> np.ndarray:
 
 def crop_and_resize(view: View, image: tf.Tensor, size: tuple[int, int]) -> tf.Tensor:
     """Crops the centre of a uint8 image and scales it to `size` in one antialiased pass."""
-    source, target = tf.cast(tf.shape(image)[:2], tf.float32), tf.constant(size, tf.float32)
+    source = tf.cast(tf.shape(image)[:2], tf.float32)
+    target = tf.constant(size, tf.float32)
     scale = target / source / view.crop_fraction
     if view.crop != "squash":
         scale = tf.fill([2], tf.reduce_max(scale))
@@ -30,7 +31,8 @@ def crop_and_resize(view: View, image: tf.Tensor, size: tuple[int, int]) -> tf.T
     if view.crop == "snapped":
         # The margin keeps a side that is whole, but for rounding, from losing a pixel.
         whole = tf.floor(source * scale * (1 + 3e-7))
-        scale, translation = whole / source, -((whole - target) // 2)
+        scale = whole / source
+        translation = -((whole - target) // 2)
     scaled = tf.raw_ops.ScaleAndTranslate(
         images=image[None],
         size=size,

@@ -25,7 +25,8 @@ _NICENESS = 5  # the threads that feed the GPU come first
 class Workers:
     def __init__(self, loader: Loader, count: int, in_processes: bool) -> None:
         """Threads start at once and need no memory of their own, but cannot use more than a few cores."""
-        self._loader, self._threads = loader, ThreadPoolExecutor(count, "input")
+        self._loader = loader
+        self._threads = ThreadPoolExecutor(count, "input")
         self._processes = [_start(loader) for _ in range(count)] if in_processes else []
         self._idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
         for _, connection in self._processes:

@@ -19,7 +19,8 @@ from hvdtrain.terminal import warn
 # Every host has these, with the same address, and no other host can be reached through them.
 _HOST_ONLY_INTERFACES = "lo,docker0"
 # As in horovodrun: gradients go through NCCL, and MPI's own InfiniBand layer is not safe under Horovod's threads.
-_PML, _BTL_BETWEEN_HOSTS = "ob1", "^openib"
+_PML = "ob1"
+_BTL_BETWEEN_HOSTS = "^openib"
 
 
 @dataclass(frozen=True)

@@ -47,8 +47,10 @@ def main() -> int:
     parser.add_argument("--interface")
     parser.add_argument("--export", action="append", default=[])
     end = sys.argv.index("--")
-    args, program = parser.parse_args(sys.argv[1:end]), sys.argv[end + 1 :]
-    hosts, ssh = assign_ranks(parse_hosts(args.hosts), {}, None), Ssh(args.ssh_port)
+    args = parser.parse_args(sys.argv[1:end])
+    program = sys.argv[end + 1 :]
+    hosts = assign_ranks(parse_hosts(args.hosts), {}, None)
+    ssh = Ssh(args.ssh_port)
     slots = [host.slots for host in hosts]
     remote = next((host.name for host in hosts if not is_local(host.name)), None)
     own_address = address_towards(ssh.real_name(remote)) if remote else "127.0.0.1"

@@ -80,7 +80,8 @@ def assign_ranks(listed: HostList, gpus: dict[str, int], ranks: int | None) -> l
     unplaced = max(0, (ranks or 0) - sum(slots.values()))
     for index, name in enumerate(open_hosts):
         slots[name] = max(1, len(range(index, unplaced, len(open_hosts))))
-    hosts, left = [], ranks or sum(slots.values())
+    hosts = []
+    left = ranks or sum(slots.values())
     for name, count in slots.items():
         if left > 0:
             hosts.append(Host(name, min(count, left)))

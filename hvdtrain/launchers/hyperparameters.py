@@ -18,7 +18,8 @@ def training_flags(hyperparameters: Mapping[str, object], scratch: Path) -> list
     """A table that is given in place is written to a file in `scratch`."""
     flags = []
     for key, raw in hyperparameters.items():
-        name, text = key.strip().lstrip("-"), _unquoted(raw)
+        name = key.strip().lstrip("-")
+        text = _unquoted(raw)
         if name.startswith(_SAGEMAKER_PREFIXES) or text.lower() in _NOTHING:
             continue
         if name == "strategy" and (text.startswith(("[", "{")) or "\n" in text):

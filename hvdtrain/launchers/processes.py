@@ -19,7 +19,8 @@ _LAST_WORDS_SECONDS = 3
 _TERMINATE_SECONDS = 5
 # A process that was only just starting. MPICH reports the bare signal number.
 _KILLED_BY_STOP_REQUEST = (128 + signal.SIGUSR1, signal.SIGUSR1)
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -93,12 +94,17 @@ def wait_for(
     also_abort: Callable[[], bool] = lambda: False,
 ) -> int | None:
     """The exit code of the whole, or None if it was cut short: by an abort, or `grace` seconds into a stop."""
-    deadline, requests, next_request, first_failure = math.inf, 0, 0.0, None
+    deadline = math.inf
+    requests = 0
+    next_request = 0.0
+    first_failure = None
     while True:
-        now, codes = time.monotonic(), [_exit_code(process) for process in processes]
+        now = time.monotonic()
+        codes = [_exit_code(process) for process in processes]
         failures = [code for code in codes if code not in (None, EXIT_DONE, EXIT_STOPPED)]
         if failures and first_failure is None:
-            first_failure, deadline = failures[0], min(deadline, now + _LAST_WORDS_SECONDS)
+            first_failure = failures[0]
+            deadline = min(deadline, now + _LAST_WORDS_SECONDS)
         if None not in codes or now > deadline or orders.abort or also_abort():
             break
         if (orders.stop or also_stop()) and now >= next_request:
@@ -106,7 +112,8 @@ def wait_for(
             for process in processes:
                 process.request_stop()
             requests += 1
-            deadline, next_request = min(deadline, now + grace), now + 2**requests
+            deadline = min(deadline, now + grace)
+            next_request = now + 2**requests
         time.sleep(POLL_SECONDS)
     _end(processes)
     if EXIT_BAD_INPUT in failures:

@@ -128,11 +128,15 @@ def reporting_failure(root: Path) -> Iterator[None]:
 def train(container: Container, program: Sequence[str], ranks: int, log_dir: Path, grace: float) -> int:
     """Runs this host's ranks. Every outcome but done or stopped is raised."""
     with ExitStack() as stack:
-        slots, address, interface = [ranks], "127.0.0.1", None
+        slots = [ranks]
+        address = "127.0.0.1"
+        interface = None
         if len(container.hosts) == 1:
             port = stack.enter_context(serve_store(address)).port
         else:
-            address, port, interface = container.hosts[0], _STORE_PORT, container.interface
+            address = container.hosts[0]
+            port = _STORE_PORT
+            interface = container.interface
             if container.is_first:
                 stack.enter_context(serve_store("", port))
             slots = _meet(container, ranks)
@@ -187,7 +191,8 @@ def _part(container: Container) -> None:
 
 def _exchange(container: Container, topic: str, value: int, hosts: Sequence[str], seconds: float) -> dict[str, int]:
     """Posts this host's value, and collects those of `hosts` for up to `seconds`."""
-    deadline, answers = time.monotonic() + seconds, {}
+    deadline = time.monotonic() + seconds
+    answers = {}
     while True:
         # At first, the store is not up and its name may not resolve.
         with suppress(OSError, http.client.HTTPException):

@@ -83,7 +83,8 @@ def exiting_on_stop_signals() -> Iterator[None]:
 
 @contextmanager
 def _watching_hosts(roster: Roster, hosts: list[Host], seconds: float) -> Iterator[threading.Event]:
-    changed, finished = threading.Event(), threading.Event()
+    changed = threading.Event()
+    finished = threading.Event()
 
     def watch() -> None:
         while not (changed.is_set() or finished.wait(seconds)):
@@ -102,7 +103,8 @@ def _watching_hosts(roster: Roster, hosts: list[Host], seconds: float) -> Iterat
 
 
 def _wait_for_hosts(roster: Roster, previous: list[Host], policy: Policy, orders: Orders) -> list[Host]:
-    deadline, told = time.monotonic() + policy.host_wait, False
+    deadline = time.monotonic() + policy.host_wait
+    told = False
     while not orders.stop:
         try:
             return roster.choose(previous)

@@ -77,7 +77,8 @@ def survey(names: Collection[str], transport: Transport, question: Sequence[str]
 
 
 def _ask(name: str, transport: Transport, question: Sequence[str]) -> Facts | Refusal:
-    ssh, interface = transport.ssh, transport.interface
+    ssh = transport.ssh
+    interface = transport.interface
     login = ssh.login(name, question)
     try:
         answer = subprocess.run(login.command, input=login.first_input, capture_output=True, timeout=_ANSWER_SECONDS)

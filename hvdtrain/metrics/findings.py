@@ -39,7 +39,8 @@ def find_details(
 
 def _thumbnail(jpeg: bytes) -> bytes | None:
     with suppress(UnreadableImage):  # Pillow refuses some files that TensorFlow's decoder took
-        image, out = decode(jpeg, _THUMBNAIL_SIDE), io.BytesIO()
+        image = decode(jpeg, _THUMBNAIL_SIDE)
+        out = io.BytesIO()
         image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
         image.save(out, "JPEG", quality=80)
         return out.getvalue()

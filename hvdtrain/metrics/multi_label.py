@@ -69,13 +69,16 @@ class MultiLabelScores:
     def only_answer(self, names: Sequence[str], trained_shares: np.ndarray | None = None) -> dict[str, Any] | None:
         """The labels that the model gives to nearly all images, which may be none. The majority's are those that over
         half of the images have."""
-        count, labels, wrong = len(self.images.indices), self.labels, self.images.wrong_labels
+        count = len(self.images.indices)
+        labels = self.labels
+        wrong = self.images.wrong_labels
         favourite = 2 * self.predicted > count
 
         def have_just_those(images: np.ndarray, classes: np.ndarray) -> np.ndarray:
             return np.bincount(images, np.where(favourite[classes], 1, -1), count) == favourite.sum()
 
-        places, is_yes = np.searchsorted(self.images.indices, labels.images), labels.logits > 0
+        places = np.searchsorted(self.images.indices, labels.images)
+        is_yes = labels.logits > 0
         is_given = have_just_those(
             np.append(places[is_yes], np.nonzero(wrong != _NONE)[0]),
             np.append(labels.classes[is_yes], wrong[wrong != _NONE]),
@@ -148,10 +151,8 @@ def score_multi_label(
     shares = allgather((own_images, Labels(indices[rows], classes.astype(np.int32), logits[rows, classes])))
     images = Images(*map(np.concatenate, zip(*(share for share, _ in shares), strict=True)))
     labels = Labels(*map(np.concatenate, zip(*(share for _, share in shares), strict=True)))
-    images, labels = (
-        _taken(images, np.argsort(images.indices)),
-        _taken(labels, np.lexsort((labels.logits, labels.classes))),
-    )
+    images = _taken(images, np.argsort(images.indices))
+    labels = _taken(labels, np.lexsort((labels.logits, labels.classes)))
 
     ends = np.searchsorted(labels.classes, np.arange(1, logits.shape[1]))
     thresholds = np.split(labels.logits, ends)

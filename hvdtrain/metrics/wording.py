@@ -9,7 +9,8 @@ _WORTH_TELLING_APART = 0.005
 def describe_scores(scores: Mapping[str, Any]) -> str:
     if "map" in scores:
         return f"mAP {scores['map']:.2%}, F1 {scores['f1']:.2%} on {scores['count']:,} samples."
-    top1, top5 = scores["top1"], scores["top5"]
+    top1 = scores["top1"]
+    top5 = scores["top5"]
     words = f"top-1 {top1:.2%}, top-5 {top5:.2%} (errors {1 - top1:.2%} and {1 - top5:.2%})"
     words += f" on {scores['count']:,} samples."
     if abs(scores.get("balanced_top1", top1) - top1) >= _WORTH_TELLING_APART:

@@ -24,7 +24,9 @@ class Architecture(Section):
         return self.for_spec(spec).build(spec)
 
     def for_spec(self, spec: ModelSpec) -> Self:
-        options, known, place = spec.options, type(self).model_fields, f"model {spec.name}: model_options"
+        options = spec.options
+        known = type(self).model_fields
+        place = f"model {spec.name}: model_options"
         for key in sorted(options.keys() - known.keys()):
             raise InputError(f"{place}: unknown key {key!r}.{did_you_mean(key, known)} It takes {', '.join(known)}.")
         try:

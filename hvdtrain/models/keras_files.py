@@ -38,7 +38,8 @@ class Standalone:
     def _on_pixels(self, model: keras.Model, name: str) -> keras.Model:
         x = inputs = keras.Input(model.inputs[0].shape[1:], name="pixels")
         if self._spec.takes_images:
-            mean, std = self._spec.normalisation.mean, self._spec.normalisation.std
+            mean = self._spec.normalisation.mean
+            std = self._spec.normalisation.std
             offset = [-centre / spread for centre, spread in zip(mean, std, strict=True)]
             x = keras.layers.Rescaling([1 / spread for spread in std], offset, name="normalise")(x)
             x = keras.ops.flip(x, axis=-1) if self._spec.normalisation.bgr else x

@@ -42,7 +42,8 @@ class MobileNetV2(Architecture):
         """Depthwise, without `filters`."""
         shared = {"strides": stride, "padding": "same", "use_bias": False, "name": f"{name}_conv"}
         if stride > 1 and not self.tf_padding:
-            x, shared["padding"] = layers.ZeroPadding2D(size // 2, name=f"{name}_pad")(x), "valid"
+            x = layers.ZeroPadding2D(size // 2, name=f"{name}_pad")(x)
+            shared["padding"] = "valid"
         initializer = keras.initializers.VarianceScaling(2.0, "fan_out", "untruncated_normal")
         if filters:
             x = layers.Conv2D(filters, size, kernel_initializer=initializer, **shared)(x)

@@ -37,7 +37,8 @@ class Pretrained:
 
 def from_checkpoint(checkpoint: Checkpoint, source: str) -> Pretrained:
     state = checkpoint.state
-    spec, view = ModelSpec.from_json(state.model), stored_table(state.table).eval.view()
+    spec = ModelSpec.from_json(state.model)
+    view = stored_table(state.table).eval.view()
     return Pretrained(source, spec, checkpoint.weights_for_use(), view, state.precision, state.data.get("model"))
 
 
@@ -77,7 +78,9 @@ def spec_for_weights(wanted: ModelSpec, pretrained: Pretrained) -> ModelSpec:
 
 def transplant(pretrained: Pretrained, model: keras.Model, spec: ModelSpec) -> dict[str, np.ndarray]:
     """The model's tensors, all from `pretrained` but for a head that has to be new."""
-    own, old, (head_path, head) = tensors_of(model), pretrained.spec, head_of(model)
+    own = tensors_of(model)
+    old = pretrained.spec
+    (head_path, head) = head_of(model)
     order = _order_of_outputs(old, spec, head) if old.embedding == spec.embedding else None
     new_parts = ["embedding/"] if old.embedding != spec.embedding else []
     if order is None:

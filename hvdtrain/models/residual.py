@@ -30,7 +30,8 @@ def learned_vector(ones: KerasTensor, width: int, initializer: keras.Initializer
 def join(x: KerasTensor, branch: KerasTensor, layer_scale: float | None, name: str) -> KerasTensor:
     """`layer_scale` is the first value of a learned factor for each channel (Touvron et al. 2021)."""
     if layer_scale:
-        one, initializer = ops.ones_like(branch[(slice(1),) * branch.ndim]), keras.initializers.Constant(layer_scale)
+        one = ops.ones_like(branch[(slice(1),) * branch.ndim])
+        initializer = keras.initializers.Constant(layer_scale)
         branch = branch * learned_vector(one, branch.shape[-1], initializer, name + LAYER_SCALE_SUFFIX)
     return x + drop_path(branch, name)
 

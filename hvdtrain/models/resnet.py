@@ -43,7 +43,8 @@ class ResNet:
         if self.bottleneck:
             convs = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
         blur = blur and stride > 1
-        shortcut, channels = _blur_pool(x, f"{name}_shortcut") if blur else x, convs[-1][0]
+        shortcut = _blur_pool(x, f"{name}_shortcut") if blur else x
+        channels = convs[-1][0]
         if stride > 1 or x.shape[-1] != channels:
             shortcut = _conv(shortcut, channels, 1, 1 if blur else stride, f"{name}_shortcut_conv")
             shortcut = _batch_norm(shortcut, f"{name}_shortcut_bn")

@@ -73,7 +73,8 @@ class ViT(Architecture):
     def _block(self, x: KerasTensor, name: str, class_token_only: bool) -> KerasTensor:
         branch = self._attend(self._norm(x, f"{name}_norm1"), name)
         if class_token_only:  # nothing reads the others again
-            x, branch = x[:, :1], branch[:, :1]
+            x = x[:, :1]
+            branch = branch[:, :1]
         x = join(x, dense(branch, self.width, f"{name}_projection"), self.layer_scale, f"{name}_attention")
         branch = mlp(self._norm(x, f"{name}_norm2"), round(self.mlp_ratio * self.width), name)
         return join(x, branch, self.layer_scale, f"{name}_mlp")

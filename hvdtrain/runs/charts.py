@@ -49,7 +49,8 @@ def draw_schedule(plan: Plan, out: Path) -> None:
     figure.set_layout_engine("constrained")
     rate, batch = figure.subplots(2, sharex=True, height_ratios=[3, 1])
     steps = [plan.at(step) for step in steps_to_draw(plan, plan.total_steps)]
-    epochs, end = np.array([at.fractional_epoch for at in steps]), plan.epochs_after(plan.total_steps)
+    epochs = np.array([at.fractional_epoch for at in steps])
+    end = plan.epochs_after(plan.total_steps)
     spans = [Span(*phase.epoch, size_label(phase.image_size)) for phase in plan.table.phases]
     _plot(rate, [Curve(epochs, np.array([at.lr for at in steps]), colour(0))], spans, end, ylabel="rate")
     batches = Curve(epochs, np.array([at.phase.global_batch for at in steps]), colour(0))
@@ -142,7 +143,8 @@ def _plot(axes: "Axes", curves: Sequence[Curve], spans: Sequence[Span], right: f
 
 def _draw(axes: "Axes", curve: Curve, top: float) -> None:
     kept = points_to_keep(curve.y)
-    x, y = curve.x[kept], curve.y[kept]
+    x = curve.x[kept]
+    y = curve.y[kept]
     is_sparse = np.isfinite(y).sum() <= (_MOST_MARKERS if curve.has_markers else 1)
     style: dict[str, Any] = {"color": curve.colour, "linewidth": 1.3}
     # Renderers overflow on a line to 1e19.

@@ -18,7 +18,10 @@ from hvdtrain.strategy.loading import stored_table
 from hvdtrain.strategy.table import Precision
 
 FORMAT_VERSION = 2  # in 1, `metrics` is the whole log, and no group holds moving averages
-TENSORS, STATE, METRICS, CHECKSUMS = "tensors.safetensors", "state.json", "metrics.jsonl", "SHA256SUMS"
+TENSORS = "tensors.safetensors"
+STATE = "state.json"
+METRICS = "metrics.jsonl"
+CHECKSUMS = "SHA256SUMS"
 FILES = (TENSORS, STATE, METRICS, CHECKSUMS)
 
 

@@ -36,7 +36,8 @@ def checkpoint_order(name: str) -> Order | None:
 class CheckpointStore:
     def __init__(self, run_dir: Path, check_held: Callable[[], None] = lambda: None) -> None:
         """`check_held` raises once the folder is no longer this job's."""
-        self.path, self._check_held = run_dir / "checkpoints", check_held
+        self.path = run_dir / "checkpoints"
+        self._check_held = check_held
 
     def listing(self) -> list[tuple[int, Path]]:
         """Oldest first."""

@@ -10,7 +10,8 @@ from hvdtrain.runs.folder import RunFolder
 
 def add_export(folder: RunFolder, step: int, write: Callable[[Path], None]) -> None:
     """Older exports go only once the new one is whole."""
-    final, partial = _export_of(folder, step), folder.exports / f".step{PARTIAL_SUFFIX}"
+    final = _export_of(folder, step)
+    partial = folder.exports / f".step{PARTIAL_SUFFIX}"
     with folder.writing(final):
         try:
             write(partial)

@@ -119,7 +119,8 @@ def open_job(
     job = Job(Plan(table, [splits[phase.data_dir, phase.prefix].count for phase in table.phases]), splits)
     for name, settings in table.eval.named_sets().items():
         is_own = settings.data_dir in table.folders()
-        root, folder = data_dir if is_own else staged_from or data_dir, str(user_path(settings.data_dir))
+        root = data_dir if is_own else staged_from or data_dir
+        folder = str(user_path(settings.data_dir))
         try:
             split = open_split(root, folder, settings.prefix, label_base if is_own else None, on_progress, stage_dir)
             split.require_white(job.white)

@@ -14,7 +14,8 @@ from typing import Any
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.file_locks import try_lock
 
-LOCK, HEARTBEAT = ".hvdtrain.lock", "heartbeat.json"
+LOCK = ".hvdtrain.lock"
+HEARTBEAT = "heartbeat.json"
 BEAT_SECONDS = 2
 STALE_SECONDS = 30
 

@@ -23,7 +23,8 @@ from hvdtrain.stores.path import StorePath
 from hvdtrain.stores.transfers import fetch, in_parallel
 from hvdtrain.terminal import warn
 
-_POLL_SECONDS, _LOGS_EVERY_SECONDS = 5, 30
+_POLL_SECONDS = 5
+_LOGS_EVERY_SECONDS = 30
 _LAST_WORDS_SECONDS = 20
 _MOST_BYTES_PULLED = 64 << 20  # of a file or folder that is neither a checkpoint nor a log
 
@@ -153,7 +154,8 @@ class MirroredFolder(RunFolder):
             if has_one:
                 self._mirror.stand_in(files)
             elif self._pull_checkpoint(files):
-                has_one, self._newest_sent = True, order
+                has_one = True
+                self._newest_sent = order
 
     def _pull_checkpoint(self, files: dict[str, Entry]) -> bool:
         """Returns whether it is sound. A damaged one is set aside, so the damage must be in the store itself."""
@@ -186,7 +188,8 @@ class MirroredFolder(RunFolder):
         """Outlasts any outage. Uploads that go on failing while the store answers end the job, which could otherwise
         train for days unsaved."""
         assert self._lease
-        refused_since, pushed = None, time.monotonic()
+        refused_since = None
+        pushed = time.monotonic()
         while not self._failure:
             is_due = self._has_news.wait(_POLL_SECONDS) or time.monotonic() - pushed > _LOGS_EVERY_SECONDS
             if is_due:

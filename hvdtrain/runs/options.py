@@ -25,7 +25,9 @@ _device = flag_group("the device")
 _speed = flag_group("speed")
 _logs = flag_group("logs and checkpoints (0 steps means once an epoch)")
 _stopping = flag_group("stopping")
-_COUNT, _POSITIVE_COUNT, _AMOUNT = at_least(0), at_least(1), at_least(0.0)
+_COUNT = at_least(0)
+_POSITIVE_COUNT = at_least(1)
+_AMOUNT = at_least(0.0)
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,8 @@ def describe_plan(options: PlanOptions) -> dict[str, Any]:
     for flag in ("price", "network_gbps"):
         if getattr(options, flag) is not None and not options.bench:
             raise InputError(f"--{flag} needs --bench, the output of `hvdtrain bench --json`.")
-    speeds, table = read_speeds(options.bench) if options.bench else None, table_of(options)
+    speeds = read_speeds(options.bench) if options.bench else None
+    table = table_of(options)
     canonical_name(table.model)
     running = options.np or (speeds and speeds.world_size) or options.num_gpus or table.ranks or 1
     table = settle_ranks(table, running, options.num_gpus)

@@ -26,11 +26,14 @@ def run_status(path: Path) -> dict[str, Any]:
         return summary | {"status": "failed", "step": step, "detail": "the job was killed, or its host was lost"}
     if beat is None:
         return summary | {"status": "running", "step": summary.get("step", 0), "detail": "starting"}
-    status, detail = "running", f"{beat['activity']} on {beat['host']}"
+    status = "running"
+    detail = f"{beat['activity']} on {beat['host']}"
     if (silent := time.time() - beat["time"]) > _SILENT_SECONDS:
-        status, detail = "stalled", f"rank 0 on {beat['host']} has been silent for {silent:.0f} s"
+        status = "stalled"
+        detail = f"rank 0 on {beat['host']} has been silent for {silent:.0f} s"
     elif beat["idle_seconds"] > beat["stalled_after"]:
-        status, detail = "stalled", f"no progress for {beat['idle_seconds']:.0f} s while {beat['activity']}"
+        status = "stalled"
+        detail = f"no progress for {beat['idle_seconds']:.0f} s while {beat['activity']}"
     return summary | {"status": status, "step": beat["step"], "detail": detail}
 
 

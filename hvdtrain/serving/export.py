@@ -60,7 +60,8 @@ def _cause(error: Exception) -> str:
 
 
 def _signatures(trained: Pretrained, standalone: Standalone) -> dict[str, tf.types.experimental.ConcreteFunction]:
-    spec, view = trained.spec, trained.view
+    spec = trained.spec
+    view = trained.view
     names = [name.encode(errors="backslashreplace") for name in spec.class_names]
     display_names = [display_name(name).encode(errors="backslashreplace") for name in spec.class_names]
 

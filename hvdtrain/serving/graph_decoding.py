@@ -68,14 +68,16 @@ def _gif_or_bmp(file: FileBytes) -> tf.Tensor:
 
 
 def _to_8_bits(image: tf.Tensor, white: int | None) -> tf.Tensor:
-    colour, alpha = tf.cast(image[..., :3], tf.int32), tf.cast(image[..., 3:], tf.int32)
+    colour = tf.cast(image[..., :3], tf.int32)
+    alpha = tf.cast(image[..., 3:], tf.int32)
     whites = tf.constant(WHOLE_WHITES)
     top = white or tf.reduce_min(tf.boolean_mask(whites, whites >= tf.reduce_max(colour)))
     return tf.cast(tf.concat([tf.minimum(colour * 256 // (top + 1), 255), alpha // 256], axis=2), tf.uint8)
 
 
 def _over_white(rgba: tf.Tensor) -> tf.Tensor:
-    colour, opacity = tf.cast(rgba[..., :3], tf.float32), tf.cast(rgba[..., 3:], tf.float32) / 255
+    colour = tf.cast(rgba[..., :3], tf.float32)
+    opacity = tf.cast(rgba[..., 3:], tf.float32) / 255
     return tf.cast(tf.round(colour * opacity + 255 * (1 - opacity)), tf.uint8)
 
 

@@ -4,10 +4,15 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-_JPEG_EXIF, _JPEG_SCAN, _JPEG_FILL = b"\xff\xe1", b"\xff\xda", b"\xff\xff"
+_JPEG_EXIF = b"\xff\xe1"
+_JPEG_SCAN = b"\xff\xda"
+_JPEG_FILL = b"\xff\xff"
 _EXIF_PREFIX = b"Exif\0\0"
-_ORIENTATION_TAG, _ENTRY_BYTES, _LONG_TYPE = 0x0112, 12, 4
-_PNG_SIGNATURE_BYTES, _RIFF_HEADER_BYTES = 8, 12
+_ORIENTATION_TAG = 0x0112
+_ENTRY_BYTES = 12
+_LONG_TYPE = 4
+_PNG_SIGNATURE_BYTES = 8
+_RIFF_HEADER_BYTES = 12
 _PNG_ALPHA_BIT = 4
 _GIF_CONTROL = b"\x21\xf9\x04"
 

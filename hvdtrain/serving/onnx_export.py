@@ -31,7 +31,8 @@ def export_onnx(trained: Pretrained, out_dir: Path) -> Path:
     if (size := sum(tensor.nbytes for tensor in trained.tensors.values())) > onnx.checker.MAXIMUM_PROTOBUF:
         raise InputError(f"{trained.source}: has {size / 1e9:.1f} GB of weights, and an ONNX file holds 2 GB.")
     # The model is held here to the end, since a traced function has only weak references to its weights.
-    given, model = _input_of(trained), Standalone(trained)
+    given = _input_of(trained)
+    model = Standalone(trained)
     classify = _traced(model, given, trained.spec.multi_label)
     checks = [(samples, classify(tf.constant(samples)).numpy()) for samples in _samples(trained)]
     if not all(np.isfinite(expected).all() for _, expected in checks):
@@ -91,7 +92,8 @@ def _samples(trained: Pretrained) -> list[np.ndarray]:
 
 def _converted(classify: Any, given: tf.TensorSpec, name: str) -> bytes:
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)  # what it cannot convert is reported below, once
-    source, result = classify.inputs[0].name, classify.outputs[0].name
+    source = classify.inputs[0].name
+    result = classify.outputs[0].name
     # In two calls: tf2onnx's one call takes a tensor that a layer has kept, such as a mean, for another input.
     frozen = tf2onnx.tf_loader.from_function(classify, [source], [result])
     names = {source: given.name, result: _OUTPUT}

@@ -27,7 +27,8 @@ def predict(trained: Pretrained, files: Sequence[Path], top_k: int, batch_size: 
     model = build_model(trained.spec)
     kernels.install(model, trained.spec.name)
     network = Network(model, trained.spec)
-    weights, view = Weights.of(network, trained.tensors), trained.view
+    weights = Weights.of(network, trained.tensors)
+    view = trained.view
 
     @tf.function(input_signature=[tf.TensorSpec([None, None, 3], tf.uint8)], autograph=False)
     def fit(image: tf.Tensor) -> tf.Tensor:

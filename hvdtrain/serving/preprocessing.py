@@ -40,7 +40,8 @@ def as_evaluated(view: View, image: tf.Tensor) -> tf.Tensor:
 
 def preprocessing_text(trained: Pretrained, signature: dict[str, Any]) -> str:
     """The content of preprocessing.json. `signature` holds the keys that describe the model's input and output."""
-    view, spec = trained.view, trained.spec
+    view = trained.view
+    spec = trained.spec
     crop = view.model_dump(mode="json") if spec.takes_images else {}
     if crop.get("crop") == "rect":
         pairs = zip(RECT_ASPECTS.tolist(), shown_sizes(view), strict=True)

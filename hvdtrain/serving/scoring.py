@@ -41,7 +41,9 @@ _PRETRAINED_BATCH = 32
 
 def score(options: ScoringOptions, cluster: Cluster) -> list[tuple[int | None, dict[str, Any]]]:
     """The step and the scores of each checkpoint. Only rank 0 needs to see the run."""
-    models, results, prepared = options.load_each(), [], None
+    models = options.load_each()
+    results = []
+    prepared = None
     if options.details and cluster.rank == 0:
         _check_details_folder(options.details, options.checkpoint)
     if options.data_dir is None:
@@ -53,13 +55,15 @@ def score(options: ScoringOptions, cluster: Cluster) -> list[tuple[int | None, d
         with cluster.pulse.doing("evaluating", slow=True):
             scores = evaluator.evaluate(Weights.of(network, trained.tensors))
         assert scores is not None
-        step, summary = state.step if state else None, scores.summary() | evaluator.subset_field
+        step = state.step if state else None
+        summary = scores.summary() | evaluator.subset_field
         results.append((step, summary))
         if cluster.rank == 0 and (only := scores.only_answer(trained.spec.class_names)):
             warn(("" if step is None else f"step {step}: ") + describe_only_answer(_as_in_training(only, state)))
         if cluster.rank == 0 and options.details:
             with cluster.pulse.doing("writing the details", slow=True), _writing(options.details):
-                names, source = trained.spec.class_names, evaluator.data.source
+                names = trained.spec.class_names
+                source = evaluator.data.source
                 details, mistakes = find_details(scores, names, source, step, cluster.pulse.tick)
                 write_details(options.details, replace(details, scores=summary), mistakes)
             say(
@@ -101,7 +105,8 @@ def _prepare(
     view = trained.view.model_copy(
         update={"image_size": size or trained.view.image_size, "crop": options.crop or trained.view.crop}
     )
-    spec, label_map = trained.spec, None
+    spec = trained.spec
+    label_map = None
     source: Split | Synthetic
     if table and table.synthetic:
         source = table.synthetic

@@ -19,7 +19,8 @@ Result = TypeVar("Result")
 TIMEOUT_SECONDS = 30.0
 BLOCK_BYTES = 1 << 20
 CONNECTIONS = 64
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.2, 4.0
+_FIRST_PAUSE_SECONDS = 0.2
+_LONGEST_PAUSE_SECONDS = 4.0
 _SECONDS_WORTH_A_WARNING = 5
 _DAMAGED_TRANSFERS_TRIED = 3
 
@@ -99,7 +100,9 @@ class Client(ABC):
 
     def with_retries(self, place: object, request: Callable[[], Result]) -> Result:
         """Repeats `request` through throttling and outages, and turns the library's errors into ours."""
-        first_failure, pause, damaged = math.inf, _FIRST_PAUSE_SECONDS, 0
+        first_failure = math.inf
+        pause = _FIRST_PAUSE_SECONDS
+        damaged = 0
         while True:
             try:
                 result = request()

@@ -17,10 +17,13 @@ from hvdtrain.stores.client import Changed, Refused, seconds_in
 from hvdtrain.stores.path import StorePath
 from hvdtrain.terminal import say
 
-LEASE, HOLDER_ID = ".hvdtrain.lease", ".hvdtrain-seat"
+LEASE = ".hvdtrain.lease"
+HOLDER_ID = ".hvdtrain-seat"
 FORMAT_VERSION = 1
 _RENEWALS_A_TERM = 10
-_SHORTEST_RENEWAL_SECONDS, _LONGEST_RENEWAL_SECONDS = 1.0, 3.0  # GCS allows an object one write a second
+# GCS allows an object one write a second
+_SHORTEST_RENEWAL_SECONDS = 1.0
+_LONGEST_RENEWAL_SECONDS = 3.0
 _RENEWALS_WATCHED = 3
 
 Terms = dict[str, Any]
@@ -56,10 +59,13 @@ class Lease:
         if not (locked / HOLDER_ID).exists():
             write_atomically(locked / HOLDER_ID, secrets.token_hex(8))
         seat = (locked / HOLDER_ID).read_text()
-        self._folder, self._object, self._note = folder, folder / LEASE, note
+        self._folder = folder
+        self._object = folder / LEASE
+        self._note = note
         self._seconds = seconds_in("HVDTRAIN_LEASE_SECONDS", 30)
         self._holder = {"token": secrets.token_hex(8), "seat": seat, "host": socket.gethostname(), "pid": os.getpid()}
-        self._renewing, self._released = threading.Lock(), threading.Event()
+        self._renewing = threading.Lock()
+        self._released = threading.Event()
         self._renewed = 0.0
         self._loss: str | None = None
         self._version_id: str | None = None  # of our last write

@@ -121,7 +121,8 @@ class S3(Client):
 
     def classify_error(self, error: Exception) -> Fault | None:
         if isinstance(error, exceptions.ClientError):
-            code, status = error.response["Error"].get("Code"), error.response["ResponseMetadata"]["HTTPStatusCode"]
+            code = error.response["Error"].get("Code")
+            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
             return _FAULTS_BY_CODE.get(code) or fault_of_status(status)
         if isinstance(error, Changed):
             return Fault.CHANGED

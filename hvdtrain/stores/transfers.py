@@ -70,7 +70,8 @@ def in_parallel(
 ) -> None:
     """Starts them in order. The threads are daemons, so that an outage cannot keep a process from ending."""
     with ThreadPool(max(1, min(_AT_ONCE, len(items)))) as pool:
-        results, left = pool.imap_unordered(transfer, items), len(items)
+        results = pool.imap_unordered(transfer, items)
+        left = len(items)
         while left:
             with suppress(StillRunning):
                 results.next(5 * _POLL_SECONDS)

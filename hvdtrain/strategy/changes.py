@@ -24,7 +24,8 @@ def changes_to_the_past(
     changes = _differences(old.table, new.table, set(Table.model_fields) - free_keys, "")
     compared = set()
     for step in range(min(steps_done, new.total_steps) if old.table.phases != new.table.phases else 0):
-        was, now = old.at(step), new.at(step)
+        was = old.at(step)
+        now = new.at(step)
         pair = (was.phase.index, now.phase.index)
         same = (
             (was.epoch, was.position) == (now.epoch, now.position)
@@ -44,5 +45,6 @@ def changes_to_the_past(
 
 
 def _differences(old: Table | Phase, new: Table | Phase, keys: set[str], label: str) -> list[str]:
-    was, now = old.model_dump(mode="json"), new.model_dump(mode="json")
+    was = old.model_dump(mode="json")
+    now = new.model_dump(mode="json")
     return [f"{label}{key}: was {was[key]}, now {now[key]}" for key in sorted(keys) if was[key] != now[key]]

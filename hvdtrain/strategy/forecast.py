@@ -29,7 +29,8 @@ def forecast(
             f"--bench measured {speeds.model} on {speeds.world_size} rank(s), and this plan is for "
             f"{plan.table.model} on {running}. Run `hvdtrain bench` for this job."
         )
-    phase_seconds, waiting = [], 0.0
+    phase_seconds = []
+    waiting = 0.0
     for phase in plan.phases:
         step = _a_step(_measured(plan, phase, speeds), speeds, plan.slices, running, network_gbps)
         phase_seconds.append((phase.end_step - phase.start_step) * step.total)
@@ -49,7 +50,8 @@ def forecast(
 
 
 def _measured(plan: Plan, phase: PlannedPhase, speeds: Speeds) -> PhaseSpeed:
-    settings, slices = phase.settings, speeds.slices or plan.slices
+    settings = phase.settings
+    slices = speeds.slices or plan.slices
     for it in reversed(speeds.phases):
         shape = (it.image_size, it.global_batch, it.freeze_backbone)
         if shape == (settings.image_size, settings.batch_size * slices, settings.freeze_backbone):

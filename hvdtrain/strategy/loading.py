@@ -38,7 +38,8 @@ def shipped_tables() -> dict[str, Path]:
 
 
 def load_table(name_or_file: str | Path) -> Table:
-    path, shipped = user_path(name_or_file), shipped_tables()
+    path = user_path(name_or_file)
+    shipped = shipped_tables()
     # A data or run folder often has the name of the table that it goes with.
     if not path.exists() or path.is_dir():
         name = str(name_or_file).removesuffix(".yaml").replace("_", "-")
@@ -110,7 +111,8 @@ def _with_defaults(document: Document) -> dict[str, Any]:
         shared = {"image_size": 1, "data_dir": ".", **shared}
     if values.get("model", FROM_WEIGHTS) == FROM_WEIGHTS:
         values["model"] = FROM_WEIGHTS if names_its_model(values.get("pretrained")) else DEFAULT_MODEL
-    phases, evaluation = values.get("phases"), values.get("eval", {})
+    phases = values.get("phases")
+    evaluation = values.get("eval", {})
     if evaluation is not None and means_nothing(evaluation):  # a bare `eval:` keeps the defaults
         evaluation = {"enabled": False}
     if isinstance(phases, list) and phases and all(isinstance(phase, dict) for phase in phases):
@@ -170,7 +172,8 @@ def _section_and_keys(location: KeyPath) -> tuple[type[Section], list[str]]:
 def _check_epochs(table: Table) -> None:
     previous_end = 0.0
     for index, phase in enumerate(table.phases):
-        start, place = phase.epoch[0], table.place("phases", index, "epoch")
+        start = phase.epoch[0]
+        place = table.place("phases", index, "epoch")
         if index == 0 and start != 0:
             raise InputError(f"{place}: the first phase starts at epoch {start:g}, which leaves a gap. Start at 0.")
         if start != previous_end:
@@ -184,7 +187,8 @@ def _check_epochs(table: Table) -> None:
 
 def _check_rates(table: Table) -> None:
     for index, phase in enumerate(table.phases):
-        (first, last), place = phase.lr, table.place("phases", index, "lr")
+        (first, last) = phase.lr
+        place = table.place("phases", index, "lr")
         if max(first, last) > _LARGEST_FP32:
             raise InputError(f"{place}: phase {index + 1}: lr {max(first, last):g} is infinite in fp32. Lower it.")
         if phase.lr_method == "exp" and math.isinf(last / first):

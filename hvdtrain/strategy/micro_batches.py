@@ -28,7 +28,8 @@ def micro_batches_of_rank(batch_size: int, slices: int, parts: int, rank: int, r
 
 def parts_per_slice(plan: Plan, running: int, earlier: list[int] | None = None) -> list[int]:
     """For each phase, the parts that a slice needs so that every rank has work; never fewer than `earlier`."""
-    needed, earlier = math.ceil(running / plan.slices), earlier or []
+    needed = math.ceil(running / plan.slices)
+    earlier = earlier or []
     counts = []
     for phase in plan.phases:
         if needed > phase.settings.batch_size:

@@ -106,7 +106,8 @@ def settle_ranks(table: Table, running: int, num_gpus: int | None = None, first_
         ranks = first_start or running
         factor = ranks / (table.ranks or num_gpus or ranks)
     else:
-        ranks, factor = table.ranks or num_gpus or first_start or running, 1.0
+        ranks = table.ranks or num_gpus or first_start or running
+        factor = 1.0
     phases = [phase | {"lr": [rate * factor for rate in phase["lr"]]} for phase in table.to_json()["phases"]]
     return _changed(table, "the rank count", {"ranks": ranks, "scale": "fixed", "phases": phases})
 

@@ -15,7 +15,8 @@ def _quoted(straight: str, curly: str) -> str:
     return rf"{straight}[^{straight}\n]*{straight}|[{marks}]{inside}[{marks}]"
 
 
-_DOUBLE, _SINGLE = _quoted('"', "\u201c\u201d"), _quoted("'", "\u2018\u2019")
+_DOUBLE = _quoted('"', "\u201c\u201d")
+_SINGLE = _quoted("'", "\u2018\u2019")
 _STRING_OR_LOOKALIKE = re.compile(
     rf"(?<![^\s:,\[{{(=])(?:(?P<double>{_DOUBLE})|(?P<single>{_SINGLE}))(?![^\s:,\]}})#])|[{''.join(_LOOKALIKES)}]"
 )

@@ -65,7 +65,9 @@ class Plan:
             self._add_phase(phase, count)
 
     def _add_phase(self, phase: Phase, images: int) -> None:
-        index, start_step, global_batch = len(self.phases), self.total_steps, phase.batch_size * self.slices
+        index = len(self.phases)
+        start_step = self.total_steps
+        global_batch = phase.batch_size * self.slices
         start, end = map(_exact, phase.epoch)
         for epoch in range(math.floor(start), math.ceil(end)):
             first = math.floor(max(start - epoch, Fraction(0)) * images)
@@ -110,7 +112,9 @@ class Plan:
         return self.table.eval.enabled and self.completes_period(steps_done, self.table.eval.every_epochs)
 
     def evaluation_count(self) -> int:
-        every, step, count = self.table.eval.every_epochs, 0, 0
+        every = self.table.eval.every_epochs
+        step = 0
+        count = 0
         if every == 0 or not self.table.eval.enabled:
             return int(self.table.eval.enabled)
         while step < self.total_steps:

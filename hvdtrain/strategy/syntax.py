@@ -180,7 +180,8 @@ def _bounded_yaml(name: str) -> YAML:
 
 
 def _parse_yaml(text: str, name: str) -> Document:
-    document, yaml = Document(name), _bounded_yaml(name)
+    document = Document(name)
+    yaml = _bounded_yaml(name)
 
     def convert(node: Any, path: KeyPath) -> Any:
         line = node.start_mark.line + 1
@@ -189,7 +190,8 @@ def _parse_yaml(text: str, name: str) -> Document:
             return [convert(item, (*path, index)) for index, item in enumerate(node.value)]
         if isinstance(node, MappingNode):
             return mapping(node, path)
-        written, kind = document.text(node.value, line), str(node.tag).rpartition(":")[2]
+        written = document.text(node.value, line)
+        kind = str(node.tag).rpartition(":")[2]
         is_name = path[-1:] in _NAME_KEYS and not (kind == "null" and written)
         if is_name or kind not in ("int", "float", "bool", "null"):  # dates and tags never become objects
             return written

@@ -143,7 +143,8 @@ class Phase(Section):
     def rate(self, progress: float) -> float:
         """`progress` goes from 0 to 1 within the phase, which may run only a part of the rate's curve."""
         if self.lr_span:
-            (start, end), (first, last) = self.epoch, self.lr_span
+            (start, end) = self.epoch
+            (first, last) = self.lr_span
             progress = min((start + (end - start) * progress - first) / (last - first), 1)
         return SCHEDULES[self.lr_method](*self.lr, progress, self.lr_power)
 

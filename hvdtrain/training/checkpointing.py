@@ -24,7 +24,8 @@ class Saver:
 
     def __init__(self, cluster: Cluster, write: Callable[[Checkpoint], None] | None) -> None:
         """`write` is None on the ranks that keep no checkpoints."""
-        self._cluster, self._write = cluster, write
+        self._cluster = cluster
+        self._write = write
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._in_flight: deque[Future[None]] = deque()
 

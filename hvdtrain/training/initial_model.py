@@ -89,13 +89,15 @@ def new_model(job: Job, cluster: Cluster, precision: str) -> InitialModel:
 def _input_shape(job: Job) -> tuple[int | None, ...]:
     if job.table.synthetic:
         return (job.table.synthetic.features,)
-    sizes, has_rectangles = job.table.image_sizes(), any(view.crop == "rect" for view in job.table.views())
+    sizes = job.table.image_sizes()
+    has_rectangles = any(view.crop == "rect" for view in job.table.views())
     return (*sizes[0], 3) if len(sizes) == 1 and not has_rectangles else (None, None, 3)
 
 
 def _normalisation(job: Job, default: Normalisation) -> Normalisation:
     table = job.table.model_copy(update=rescaled_statistics(job.table))
-    mean, split = table.mean, job.training_split(job.plan.phases[0])
+    mean = table.mean
+    split = job.training_split(job.plan.phases[0])
     if mean == "data":
         assert split is not None
         return replace(default, mean=_channel_means(split), std=table.std or default.std)

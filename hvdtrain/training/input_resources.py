@@ -110,7 +110,8 @@ def _share_on_host(resources: Resources, job: Job, cluster: Cluster, phases: lis
     files: list[SharedFile | None] = [*made]
     for host, their_budget, invitations in offers:
         if host == cluster.host and invitations and not any(files):
-            budget, files = their_budget, [SharedFile.join(invitation) for invitation in invitations]
+            budget = their_budget
+            files = [SharedFile.join(invitation) for invitation in invitations]
     cluster.barrier()  # the invitations had to hold until now
     if groups and not any(files) and budget > 0:
         warn(f"rank {cluster.rank} cannot reach the memory of its host's first rank, so it keeps no decoded images.")

@@ -45,7 +45,8 @@ class Costs:
         alike = {it: speed for it, speed in self.speeds.items() if it.frozen == shape.frozen}
         known, factor = (alike, 1) if alike else (self.speeds, _FORWARD_SHARE if shape.frozen else 1 / _FORWARD_SHARE)
         an_image = interpolate({it.size: speed.seconds / it.batch for it, speed in known.items()}, shape.size)
-        seconds, compiling = factor * an_image * shape.batch, max(speed.compile for speed in known.values())
+        seconds = factor * an_image * shape.batch
+        compiling = max(speed.compile for speed in known.values())
         is_traced = alike and not self.compiles_each_shape
         return Measurement(seconds=seconds, first_epoch=seconds, compile=seconds if is_traced else compiling)
 
@@ -81,14 +82,16 @@ class Costs:
 
     def stepping(self, steps: Mapping[Stage, float], recipe: Recipe) -> float:
         """At another size the decoder has another scale, so each stage begins with an empty cache."""
-        seconds, an_epoch = 0.0, recipe.data.images // recipe.global_batch
+        seconds = 0.0
+        an_epoch = recipe.data.images // recipe.global_batch
         for stage, count in steps.items():
             speed = self.speed(Shape.of(stage, recipe))
             seconds += min(count, an_epoch) * speed.first_epoch + max(0, count - an_epoch) * speed.seconds
         return seconds + sum(steps.values()) // _STEPS_A_CHECKPOINT * self.start.seconds
 
     def steps_in(self, seconds: float, stages: Sequence[Stage], recipe: Recipe, evaluations: int = 1) -> int:
-        left, total = seconds - self.overhead(stages, recipe, evaluations), math.fsum(it.share for it in stages)
+        left = seconds - self.overhead(stages, recipe, evaluations)
+        total = math.fsum(it.share for it in stages)
         counts = range(1, _MOST_EPOCHS * (recipe.data.images // recipe.global_batch) + 1)
         return bisect_right(
             counts, left, key=lambda count: self.stepping({it: count * it.share / total for it in stages}, recipe)

@@ -48,7 +48,9 @@ def finetune(
     """Returns the run's summary and the exit code. Call it inside `noting_stop_signals`."""
     if options.log_dir is None:
         raise InputError("give --log_dir, the folder for the run.")
-    clock, given, request = Clock(), given_source(source, options.train, options.validation), options.request()
+    clock = Clock()
+    given = given_source(source, options.train, options.validation)
+    request = options.request()
     require_extra("report", "matplotlib", "The report")
     log_dir = preflight.log_dir_of(options, launched_size())
     is_tuned = launched_rank() == 0 and _look_at_folder(given, log_dir, options)
@@ -56,7 +58,8 @@ def finetune(
     cluster, watchdog = join_job(options, Patience(options.hang_timeout, options.slow_timeout))
     with watchdog:
         log_dir, is_tuned = cluster.broadcast((log_dir, is_tuned))
-        table, stop = log_dir / TABLE_NAME, StopRequests(clock, options.time_limit)
+        table = log_dir / TABLE_NAME
+        stop = StopRequests(clock, options.time_limit)
         try:
             data_dir = _prepared(given, options.data_dir or log_dir / "data", options, cluster, stop)
         except Doubt as doubt:

@@ -49,16 +49,21 @@ def spans_of(stages: Sequence[Stage], steps: int, rate: float, head_rate: float,
 
 def phases_of(spans: Sequence[Span], images: int, global_batch: int) -> list[dict[str, Any]]:
     """Each ends at the shortest decimal that gives it its steps to within a hundredth."""
-    a_pass, phases, start, position = images // global_batch, [], 0.0, 0
+    a_pass = images // global_batch
+    phases = []
+    start = 0.0
+    position = 0
 
     def steps_between(first: int, last: int) -> int:
-        (epoch, offset), (last_epoch, last_offset) = divmod(first, images), divmod(last, images)
+        (epoch, offset) = divmod(first, images)
+        (last_epoch, last_offset) = divmod(last, images)
         if epoch == last_epoch:
             return (last - first) // global_batch
         return (images - offset) // global_batch + (last_epoch - epoch - 1) * a_pass + last_offset // global_batch
 
     for span in spans:
-        steps, (epoch, offset) = span.end - span.start, divmod(position, images)
+        steps = span.end - span.start
+        (epoch, offset) = divmod(position, images)
         left = (images - offset) // global_batch
         passes, rest = divmod(steps - left, a_pass)
         exact = position + steps * global_batch if steps < left else (epoch + 1 + passes) * images + rest * global_batch
@@ -66,7 +71,8 @@ def phases_of(spans: Sequence[Span], images: int, global_batch: int) -> list[dic
             numerator = -(-exact * scale // images)
             if steps_between(position, numerator * images // scale) <= 1.01 * steps:
                 break
-        end, position = numerator / scale, numerator * images // scale
+        end = numerator / scale
+        position = numerator * images // scale
         phases.append({"epoch": [start, end], "lr": [significant(rate, 3) for rate in span.rates]})
         start = end
     return phases

@@ -29,11 +29,13 @@ from hvdtrain.tuning.writing import describe_augmentation, describe_rate, descri
 
 def tune(options: TuneOptions) -> dict[str, Any]:
     """Call it inside `noting_stop_signals`."""
-    clock, out = Clock(), options.out
+    clock = Clock()
+    out = options.out
     if options.budget is None or out is None:
         raise InputError("give --budget, the time that the run may take, and --out, the table to write.")
     require_local(out)
-    request, is_first = options.request(), launched_rank() == 0
+    request = options.request()
+    is_first = launched_rank() == 0
     earlier = finished_log(out, request, "--overwrite") if is_first and not options.overwrite else None
     if is_first and out.is_dir():
         raise InputError(f"--out {out}: is a folder. Name the table's file.")
@@ -74,19 +76,25 @@ class Tuning:
     ) -> None:
         assert options.budget is not None
         require_extra("tune", "scipy", "The search for a rate")
-        self._options, self._cluster, self._clock, self._stop = options, cluster, clock, stop
+        self._options = options
+        self._cluster = cluster
+        self._clock = clock
+        self._stop = stop
         self._request = Request(options.budget, options.sizes, options.batch_size, options.lr, is_ceiling)
         self._unpaid = 0.0  # seconds that neither tuning nor the run is charged for
         with cluster.pulse.doing("indexing the data", slow=True):
             data = survey_data(options.data_dir, options.label_base, cluster.pulse.tick)
         if len(set(cluster.allgather(data.fingerprint))) > 1:
             raise InputError(f"{options.data_dir}: holds other data on some hosts than on others.")
-        machine, given, size = _machine(cluster), options.given_keys(), 224
+        machine = _machine(cluster)
+        given = options.given_keys()
+        size = 224
         if not means_nothing(given.get("pretrained")):
             began = clock.this_start
             with cluster.pulse.doing("fetching the weights", slow=True):
                 keys, size = cluster.broadcast(_keys_of_pretrained(given) if cluster.rank == 0 else None)
-            given, self._unpaid = keys | given, clock.this_start - began
+            given = keys | given
+            self._unpaid = clock.this_start - began
         given = {"model": default_model(data, machine, options.budget)} | given
         self.recipe = Recipe(given, data, machine, size, is_unattended=is_ceiling)
 
@@ -97,7 +105,9 @@ class Tuning:
     def write(self, table: Path, request: dict[str, Any] | None = None) -> dict[str, Any]:
         from hvdtrain.tuning.lab import EngineLab
 
-        cluster, recipe, file = self._cluster, self.recipe, log_beside(table)
+        cluster = self._cluster
+        recipe = self.recipe
+        file = log_beside(table)
         log = Log(
             request=request or self._options.request(), data=recipe.data.fingerprint, machine=asdict(recipe.machine)
         )
@@ -127,8 +137,11 @@ class Tuning:
             self._stop.leave_if_wanted()
             # A run that is a command of its own will take as long as this one to join its ranks and open its data.
             joining = self._clock.this_start - self._unpaid if not (log.measurements or self._request.is_ceiling) else 0
-            found, now = measure(), self._clock.this_start
-            found.cost, found.setup, self._unpaid = now - self._unpaid, found.setup + joining, now
+            found = measure()
+            now = self._clock.this_start
+            found.cost = now - self._unpaid
+            found.setup = found.setup + joining
+            self._unpaid = now
             log.measurements[key] = self._cluster.broadcast(found)
             if self._cluster.rank == 0:
                 log.save(file)

@@ -14,7 +14,8 @@ _FEWEST_FINETUNING_SAMPLES = 6_000
 
 def ladder(recipe: Recipe) -> list[int]:
     """The candidate sizes. Small images are enlarged only as far as the model needs."""
-    stride, side = recipe.stride, recipe.data.side
+    stride = recipe.stride
+    side = recipe.data.side
     if recipe.is_finetuning:
         top = min(recipe.pretrained_size, 224, max(3 * side, 3 * stride))
     else:
@@ -40,7 +41,8 @@ def last_size(sizes: Sequence[int], recipe: Recipe, samples_at: Callable[[int], 
     fewer can show. Up to five cells a side it gains so much from each that they pay even within one epoch."""
 
     def needed(size: int) -> float:
-        cells, images = size / recipe.stride, recipe.data.images
+        cells = size / recipe.stride
+        images = recipe.data.images
         if recipe.is_finetuning:
             return min(_FEWEST_FINETUNING_SAMPLES, 5 * images) * (cells / 4) ** 4
         return _FEWEST_SAMPLES * (cells / 5) ** 2 if cells <= 5 else max(images, 8000) * cells**2 / 3

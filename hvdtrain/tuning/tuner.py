@@ -70,9 +70,14 @@ def first_table(recipe: Recipe, request: Request) -> Values:
 
 class Tuner:
     def __init__(self, recipe: Recipe, request: Request, lab: Lab, recall: Recall, tell: Callable[[str], None]) -> None:
-        self._recipe, self._request, self._lab, self._recall, self._tell = recipe, request, lab, recall, tell
+        self._recipe = recipe
+        self._request = request
+        self._lab = lab
+        self._recall = recall
+        self._tell = tell
         self._sizes = sorted({*request.sizes}) or ladder(recipe)
-        self._spent, self._asked = 0.0, set[str]()
+        self._spent = 0.0
+        self._asked = set[str]()
         self._timed: Counter[Shape] = Counter()  # for how many milliseconds
         self._why_fixed: str | None = None
         if request.batch and request.batch * recipe.slices > recipe.data.images:
@@ -107,7 +112,8 @@ class Tuner:
             is_first_of_its_kind = all(it.frozen != last.frozen for it in self._costs.speeds)
             if shape not in self._costs.speeds and not is_first_of_its_kind and not self._affords(shape):
                 break
-            size, self._recipe = wanted, replace(recipe, epochs=significant(samples / recipe.data.images))
+            size = wanted
+            self._recipe = replace(recipe, epochs=significant(samples / recipe.data.images))
             if shape in self._costs.speeds:
                 break
             self._time(last)
@@ -119,7 +125,8 @@ class Tuner:
     def _choose_stages(self, size: int) -> list[Stage]:
         """A smaller size has to be faster than the next by more than compiling it costs."""
         *earlier, last = self._stages_up_to(size)
-        stages, costs = [last], self._costs
+        stages = [last]
+        costs = self._costs
         if self._recipe.is_finetuning:
             self._why_fixed = "pretrained weights have already learned what small images would teach"
             if earlier and Shape.of(earlier[0], self._recipe) not in costs.speeds:
@@ -130,22 +137,26 @@ class Tuner:
             shape = Shape.of(stage, self._recipe)
             without = [stages[0]._replace(share=stages[0].share + stage.share), *stages[1:]]
             if not self._timed[shape] and not self._affords(shape):
-                self._why_fixed, stages = "the budget is too short to compile and time another", without
+                self._why_fixed = "the budget is too short to compile and time another"
+                stages = without
                 continue
             if not self._timed[shape]:
                 self._time(stage)
             speed_up = costs.speed(shape._replace(size=stages[0].size)).seconds / costs.speed(shape).seconds
             if speed_up < _WORTHWHILE_SPEED_UP:
-                self._why_fixed, stages = f"{stage.size} px runs at only {speed_up:.2f} times the speed", without
+                self._why_fixed = f"{stage.size} px runs at only {speed_up:.2f} times the speed"
+                stages = without
             elif self._steps([stage, *stages]) < min(1.03 * self._steps(without), self._steps(without, math.inf)):
-                self._why_fixed, stages = f"compiling for {stage.size} px would cost what it saves", without
+                self._why_fixed = f"compiling for {stage.size} px would cost what it saves"
+                stages = without
             else:
                 stages = [stage, *stages]
         self._why_fixed = self._why_fixed if len(stages) == 1 else None
         return stages
 
     def _time_evaluation(self, size: int) -> None:
-        guess, seconds = self._costs.evaluation(size, self._recipe), self._glance
+        guess = self._costs.evaluation(size, self._recipe)
+        seconds = self._glance
         if self._recipe.evaluates and guess.compile + min(guess.seconds, seconds) < self._left:
             values = self._probe(Stage(size, frozen=not self._recipe.trains_backbone))
             self._costs.evaluations[size] = found = self._ask(
@@ -156,7 +167,8 @@ class Tuner:
     def _find_rate(self, stages: list[Stage]) -> tuple[float, dict[float, float | None], int]:
         """A trial is the run in small, at its cheapest size. It is judged by its last training losses, which says
         something only while images are still new to the model. The validation images are never used."""
-        recipe, steps = self._recipe, self._steps(stages)
+        recipe = self._recipe
+        steps = self._steps(stages)
         if self._request.rate or not recipe.trains_backbone:
             return self._request.rate or recipe.head_rate, {}, 0
         small = stages if recipe.is_finetuning else [stages[0]._replace(share=1)]
@@ -190,7 +202,8 @@ class Tuner:
                 self._time(stage, own)
 
     def _write(self, stages: list[Stage], rate: float) -> Tuned:
-        recipe, costs = self._recipe, self._costs
+        recipe = self._recipe
+        costs = self._costs
         if (steps := self._steps(stages)) < _FEWEST_STEPS:
             enough = costs.overhead(stages, recipe) + costs.stepping({stages[-1]: 10 * _FEWEST_STEPS}, recipe)
             enough += self._spent if self._request.is_ceiling else 0
@@ -198,7 +211,9 @@ class Tuner:
                 f"--budget {self._request.budget:g}s is too short: starting, compiling and evaluating leave time for "
                 f"{steps} steps. Give at least --budget {math.ceil(enough / 10) * 10}s, or a smaller model."
             )
-        an_epoch, every, evaluations = recipe.data.images // recipe.global_batch, 0.0, 1
+        an_epoch = recipe.data.images // recipe.global_batch
+        every = 0.0
+        evaluations = 1
         a_look = costs.evaluating_and_saving(stages[-1], recipe)
         stepping = costs.stepping({stage: stage.share * steps for stage in stages}, recipe)
         spare = self._run_seconds - costs.overhead(stages, recipe) - stepping
@@ -260,14 +275,17 @@ class Tuner:
         return recipe.values([stage], min(2000, recipe.data.images // recipe.global_batch), recipe.usual_rate / 10)
 
     def _time(self, stage: Stage, seconds: float | None = None) -> None:
-        values, shape, seconds = self._probe(stage), Shape.of(stage, self._recipe), seconds or self._glance
+        values = self._probe(stage)
+        shape = Shape.of(stage, self._recipe)
+        seconds = seconds or self._glance
         found = self._ask(["speed", values, seconds], lambda: self._lab.speed(values, seconds))
         speed = self._recipe.global_batch / found.seconds
         what = f"{stage.size} px, batch {shape.batch}{', head alone' if stage.frozen else ''}"
         self._report(f"{what}: {speed:,.0f} images/s, {found.memory / 1e9:.1f} GB")
         self._timed[shape] += (weight := math.ceil(1000 * seconds))
         if earlier := self._costs.speeds.get(shape):
-            share, keys = weight / self._timed[shape], ("seconds", "first_epoch")
+            share = weight / self._timed[shape]
+            keys = ("seconds", "first_epoch")
             means: dict[str, Any] = {it: share * getattr(found, it) + (1 - share) * getattr(earlier, it) for it in keys}
             found = earlier.model_copy(update=means)
         self._costs.speeds[shape] = found

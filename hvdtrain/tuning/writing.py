@@ -23,7 +23,8 @@ _REASONS = {
 
 
 def table_text(tuned: Tuned, request: Request) -> str:
-    recipe, machine = tuned.recipe, tuned.recipe.machine
+    recipe = tuned.recipe
+    machine = tuned.recipe.machine
     lines = _comment(
         f"Tuned for a budget of {duration(request.budget)} on {machine.ranks} rank(s), each with {machine.name}, and "
         f"{recipe.data.images:,} images of {recipe.data.classes:,} classes."
@@ -116,8 +117,10 @@ def _comment(text: str) -> list[str]:
 
 
 def _flow(value: object) -> str:
-    yaml, stream = YAML(typ="safe", pure=True), io.StringIO()
-    yaml.default_flow_style, yaml.width = True, 2**20
+    yaml = YAML(typ="safe", pure=True)
+    stream = io.StringIO()
+    yaml.default_flow_style = True
+    yaml.width = 2**20
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.dump(value, stream)
     return stream.getvalue().strip()

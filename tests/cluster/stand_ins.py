@@ -54,8 +54,11 @@ class FirstRank:
 
 class Others:
     def __init__(self, pipe, size):
-        self._pipe, self._given, self._gathered = pipe, [None] * (size - 1), None
-        self._meeting, self._leaving = threading.Barrier(size - 1, self._exchange), threading.Barrier(size - 1)
+        self._pipe = pipe
+        self._given = [None] * (size - 1)
+        self._gathered = None
+        self._meeting = threading.Barrier(size - 1, self._exchange)
+        self._leaving = threading.Barrier(size - 1)
         self.own = threading.local()
 
     def allgather(self, value, is_sent=True):
@@ -76,7 +79,8 @@ class Others:
 
 def meet(messages, rank, size, job, fault=None, measuring=lambda name: nullcontext()):
     """`fault` befalls the last rank."""
-    fault, local_rank = fault if rank == size - 1 else None, rank % RANKS_A_HOST
+    fault = fault if rank == size - 1 else None
+    local_rank = rank % RANKS_A_HOST
     # On loopback, so that nothing listens or dials anywhere else.
     cluster = Cluster(Device(False, 1), rank, size, local_rank, size, messages, host=f"host-{rank // RANKS_A_HOST}")
     with measuring("start-up"):
@@ -114,7 +118,8 @@ def run_others(pipe, size, fault):
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     sys.setswitchinterval(1)  # or a thousand threads would wake every 5 ms to ask for the interpreter
-    messages, job = Others(pipe, size), imagenet_job()
+    messages = Others(pipe, size)
+    job = imagenet_job()
 
     def stand_in(rank):
         messages.own.rank = rank
@@ -129,7 +134,8 @@ def run_others(pipe, size, fault):
 
 
 def run_first(size, fault):
-    context, costs = multiprocessing.get_context("spawn"), {}
+    context = multiprocessing.get_context("spawn")
+    costs = {}
     ours, theirs = context.Pipe()
     (others := context.Process(target=run_others, args=[theirs, size, fault])).start()
     resource.setrlimit(resource.RLIMIT_NOFILE, (USUAL_FILE_LIMIT, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))

@@ -25,7 +25,8 @@ def validation_labels(root, real_data, label_files, numbers):
 
 @pytest.mark.long
 def test_the_devkit_and_kaggle_agree_on_all_validation_labels(real_data, tmp_path):
-    devkit_files, numbers = ["meta.mat", "ILSVRC2012_validation_ground_truth.txt"], range(1, 50_001)
+    devkit_files = ["meta.mat", "ILSVRC2012_validation_ground_truth.txt"]
+    numbers = range(1, 50_001)
     devkit = validation_labels(tmp_path / "devkit", real_data, devkit_files, numbers)
     assert [devkit[number] for number in range(1, 6)] == [65, 970, 230, 809, 516]
     assert len(devkit) == 50_000

@@ -23,7 +23,8 @@ def installed(size=3, dtype="float32", **options):
 
 @pytest.mark.parametrize("size", [1, 3])
 def test_one_graph_matches_a_float64_convolution_at_every_image_size(size):
-    layer, random = installed(size), np.random.default_rng(0)
+    layer = installed(size)
+    random = np.random.default_rng(0)
     assert "convolution_op" in vars(layer)
     shapes = [(None, None, None, 128), layer.kernel.shape, (None, None, None, 136)]
     ours = tf.function(

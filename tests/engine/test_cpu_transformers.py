@@ -34,9 +34,11 @@ def operations(function):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_one_graph_matches_stock_keras_at_every_image_size(name):
-    model, random = MODELS[name].build(ModelSpec(name, tuple("abcde"))), np.random.default_rng(0)
+    model = MODELS[name].build(ModelSpec(name, tuple("abcde")))
+    random = np.random.default_rng(0)
     model.set_weights([random.normal(scale=0.5, size=it.shape) for it in model.weights])
-    stock, description = traced(model), model.to_json()
+    stock = traced(model)
+    description = model.to_json()
     kernels.install(model, name, Device(False, 1), xla=False)
     ours = traced(model)
     assert operations(stock) >= SLOW_OPERATIONS

@@ -50,7 +50,8 @@ def test_a_rate_acts_in_its_own_phase_only(tiny_data, frozen):
     phases = [phase | {"epoch": [0, 1]}, phase | {"epoch": [1, 2], "dropout" if frozen else "drop_path": 0.5}]
     replica = replica_for(table_with({}, model="vit_ti16", model_options=TINY["vit_ti16"], phases=phases), tiny_data)
     with closing(replica.batches(range(2))) as batches:
-        first, second = next(batches), next(batches)
+        first = next(batches)
+        second = next(batches)
     with closing(replica.batches(range(5, 6))) as batches:
         later = next(batches)
     plain, dropped = (

@@ -39,7 +39,8 @@ def test_a_step_is_the_mean_of_keras_gradients_over_slices(tiny_data, model, opt
     after = replica.learner.state.copy_to_host()
 
     stock = build_model(replica.learner.network.spec)
-    variables, per_slice = named_variables(stock), []
+    variables = named_variables(stock)
+    per_slice = []
     for x, y in zip(tf.split(images, 2), tf.split(labels, 2), strict=True):
         for name, variable in variables.items():
             variable.assign(before[f"model/{name}"])
@@ -99,7 +100,8 @@ def test_a_frozen_backbone_stays_as_it_is(tiny_data):
 def test_dropout_differs_between_steps(tiny_data):
     replica = replica_for(small_table(ranks=1, phases=one_phase(lr=0)), tiny_data)
     with closing(replica.batches(range(2))) as batches:
-        first, second = next(batches), next(batches)
+        first = next(batches)
+        second = next(batches)
     same_images = [first._replace(seeds=batch.seeds) for batch in (first, second, first)]
     losses = [float(replica.train_on(replica.job.plan.phases[0], batch)[0][0]) for batch in same_images]
     assert losses[0] == losses[2] != losses[1]
@@ -107,7 +109,8 @@ def test_dropout_differs_between_steps(tiny_data):
 
 def test_running_out_of_memory_splits_the_phase_before_step_0(tiny_data):
     table = small_table(model="tests.user_models:fussy", model_options={"pixels": 5 * 12 * 12})
-    replica, said = replica_for(table, tiny_data), []
+    replica = replica_for(table, tiny_data)
+    said = []
     replica = warm_up(replica, 0, said.append)
     assert replica.parts_per_slice == [1, 2]
     assert "Phase 2 runs out of memory" in said[0] and "batches of 2" in said[-1]
@@ -118,7 +121,8 @@ def test_running_out_of_memory_splits_the_phase_before_step_0(tiny_data):
 
 
 def test_one_logit_gives_the_sigmoid_loss():
-    logits, labels = tf.constant([[-2.0], [0.5]]), tf.constant([1, 0])
+    logits = tf.constant([[-2.0], [0.5]])
+    labels = tf.constant([1, 0])
     expected = tf.nn.sigmoid_cross_entropy_with_logits(tf.cast(labels, tf.float32), logits[:, 0])
     np.testing.assert_allclose(cross_entropy(class_logits(logits), labels), expected, 1e-6)
 

@@ -72,7 +72,8 @@ def test_a_new_resnet50_has_the_recipes_decay_term():
 @pytest.mark.parametrize("name", ["nesterov", "momentum"])
 def test_momentum_matches_tensorflows_kernel_across_a_change_of_rate(name):
     def reference(start, gradients, decay):
-        weights, velocity = tf.Variable(start), tf.Variable(tf.zeros_like(start))
+        weights = tf.Variable(start)
+        velocity = tf.Variable(tf.zeros_like(start))
         for gradient, rate in zip(gradients, RATES, strict=True):
             tf.raw_ops.ResourceApplyMomentum(
                 var=weights.handle,
@@ -102,7 +103,8 @@ def test_adam_matches_keras(name):
 
 def test_lars_matches_its_paper():
     def reference(weights, gradients, decay):
-        velocity, norm = 0, np.linalg.norm
+        velocity = 0
+        norm = np.linalg.norm
         for gradient, rate in zip(gradients, RATES, strict=True):
             local = 0.02 * norm(weights) / (norm(gradient) + decay * norm(weights)) if weights.ndim > 1 else 1
             velocity = 0.9 * velocity + rate * local * (gradient + decay * weights)

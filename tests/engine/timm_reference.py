@@ -29,7 +29,8 @@ groups = [{"params": [tensor], "weight_decay": 0.05 if tensor.ndim > 1 else 0} f
 lamb = Lamb(groups, eps=1e-6, max_grad_norm=1)
 for step, rate in enumerate(given["rates"].tolist()):
     for group, (name, tensor) in zip(lamb.param_groups, tensors.items(), strict=True):
-        group["lr"], tensor.grad = rate, given[f"{step}/{name}"]
+        group["lr"] = rate
+        tensor.grad = given[f"{step}/{name}"]
     lamb.step()
 results |= {f"lamb/{name}": tensor for name, tensor in tensors.items()}
 

@@ -24,7 +24,8 @@ def stored(tmp_path):
 
 
 def test_a_run_with_the_default_crop_scores_predicts_and_resumes_as_it_began(cli, stored):
-    run, data = stored / "trained", stored / "finetuned/data"
+    run = stored / "trained"
+    data = stored / "finetuned/data"
     scores = json.loads(cli("eval", run, "--model", MODEL, "--data_dir", data, "--json"))
     assert scores["loss"] == pytest.approx(read_details(run / "details").scores["loss"], abs=1e-4)
     (answer,) = json.loads(cli("predict", run, stored / "photos/blue/0.jpg", "--model", MODEL, "--json"))
@@ -46,7 +47,8 @@ def test_a_stopped_finetune_resumes_with_the_same_command_on_the_same_cut(cli, s
 
 def test_the_tuning_log_opens_whole():
     file = STORED / "finetuned/table.yaml.tuning.json"
-    log, written = read_log(file), json.loads(file.read_text())
+    log = read_log(file)
+    written = json.loads(file.read_text())
     assert (log.request, log.result) == (written["request"], written["result"])
     assert log.measurements.keys() == written["measurements"].keys()
 

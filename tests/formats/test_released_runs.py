@@ -20,7 +20,8 @@ DATA = HERE.parent / "datasets/formats/prepared-v1"
 def test_a_released_run_opens_whole_and_resumes(cli, tmp_path, version):
     """The run was stopped at step 3 of 6. `finished.json` holds what its own release went on to compute."""
     run = shutil.copytree(HERE / f"run-v{version}", tmp_path / "run")
-    stored, expected = jobs.summary(run), json.loads((run / "finished.json").read_text())
+    stored = jobs.summary(run)
+    expected = json.loads((run / "finished.json").read_text())
     assert jobs.checkpoint(run).weights_sha256() == stored["weights_sha256"]
     assert cli("status", run).startswith("stopped at step 3 of 6")
     scores = json.loads(cli("eval", run, "--data_dir", DATA, "--json"))

@@ -66,7 +66,8 @@ EFFECTS = {
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     """JPEGs of several shapes, colour and grey, that `prepare` keeps as they are."""
-    root, random = tmp_path_factory.mktemp("golden"), np.random.default_rng(0)
+    root = tmp_path_factory.mktemp("golden")
+    random = np.random.default_rng(0)
     for split, count in (("train", 24), ("val", 9)):
         for number in range(count):
             coarse = random.integers(0, 160, (5, 5, 3)) + 90 * np.eye(3, dtype=int)[number % 3]
@@ -106,7 +107,8 @@ def test_losses(data, tmp_path, name):
 
 
 def test_measuring_batch_norm_moves_no_training_loss(data, tmp_path):
-    name, records = "adamw with mixing", []
+    name = "adamw with mixing"
+    records = []
     train(LOSSES[name] | {"bn_statistics": "measured"}, data, tmp_path, records.append)
     pairs = zip(records, golden("losses.json", name, None), strict=True)
     found, stored = zip(*((record["loss"], loss) for record, loss in pairs if record["kind"] == "train"), strict=True)

@@ -56,7 +56,9 @@ def python_names():
 
 
 def outputs(data, folder):
-    run, source, speeds = folder / "run", data.parent / "source", folder / "speeds.json"
+    run = folder / "run"
+    source = data.parent / "source"
+    speeds = folder / "speeds.json"
     values = small_table(model="tests.user_models:without_dropout", every_phase={"data_dir": "24", "randaugment": {}})
     flags = ["--strategy", write_table(folder, values), "--data_dir", data]
     commands = {

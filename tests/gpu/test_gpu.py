@@ -43,10 +43,8 @@ def test_half_precision_learns(train, precision):
 
 
 def test_a_deterministic_run_resumes_to_the_same_hash_wherever_its_images_are_kept(train):
-    table, flags = (
-        small_table(model="tests.user_models:only_deterministic", precision="fp16"),
-        ["--deterministic", "--device_cache_gb"],
-    )
+    table = small_table(model="tests.user_models:only_deterministic", precision="fp16")
+    flags = ["--deterministic", "--device_cache_gb"]
     straight, output = train("straight", table, *flags, 1)
     assert "kept on the device" in output
     train("resumed", table, *flags, 0, "--max_steps", 7)

@@ -15,7 +15,8 @@ random.seed(0)
 np.random.seed(0)
 torch.manual_seed(0)
 torch.set_num_threads(1)
-picture, found = Image.fromarray(np.load(sys.argv[1])), {}
+picture = Image.fromarray(np.load(sys.argv[1]))
+found = {}
 
 
 def samples(transform, image=picture):

@@ -43,7 +43,9 @@ def measures(images):
     """Of each image. A seam or a rounding moves them by less than half a level."""
     images = np.array(images, np.float32)
     each = (1, 2, 3)
-    change, colour, detail = abs(images - PICTURE), images.std(axis=3, keepdims=True), abs(np.diff(images, axis=2))
+    change = abs(images - PICTURE)
+    colour = images.std(axis=3, keepdims=True)
+    detail = abs(np.diff(images, axis=2))
     return np.stack([images.mean(each), images.std(each), change.mean(each), colour.mean(each), detail.mean(each)], 1)
 
 
@@ -75,8 +77,10 @@ def test_erased_boxes_and_their_noise_are_distributed_as_timms(timm):
         )
 
     ours = np.array(augmented(phase(random_erasing=0.5), np.zeros_like(PICTURE), 4000))
-    our_masks, their_masks = ours.any(axis=3), ~np.isnan(timm["erasing"][..., 0])
-    our_boxes, their_boxes = boxes(our_masks), boxes(their_masks)
+    our_masks = ours.any(axis=3)
+    their_masks = ~np.isnan(timm["erasing"][..., 0])
+    our_boxes = boxes(our_masks)
+    their_boxes = boxes(their_masks)
     assert len(our_boxes) == pytest.approx(len(their_boxes), rel=0.06)
     assert stats.ks_2samp(our_boxes, their_boxes).pvalue.min() > 0.01
     their_pixels = 255 * (timm["erasing"][their_masks] * [0.229, 0.224, 0.225] + [0.485, 0.456, 0.406])
@@ -93,7 +97,8 @@ def test_each_slice_gets_the_copies_that_timm_gives_to_that_rank(timm):
 
 def test_balancing_draws_images_as_often_as_pytorchs_weighted_sampler(timm):
     labels = np.repeat(np.arange(4), [700, 250, 40, 10])
-    ours, theirs = epochs_of(labels, 200, sampling="balanced").ravel(), timm["balanced"].ravel()
+    ours = epochs_of(labels, 200, sampling="balanced").ravel()
+    theirs = timm["balanced"].ravel()
     assert stats.chisquare(np.bincount(theirs), np.bincount(ours)).pvalue > 0.01
     our_batches, their_batches = ((labels[it].reshape(-1, 20) == 3).sum(axis=1) for it in (ours, theirs))
     assert (our_batches.mean(), our_batches.std()) == pytest.approx(

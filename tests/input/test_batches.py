@@ -66,8 +66,10 @@ def test_pixels_are_the_drawn_window(tmp_path):
     job = open_job(stored_table({"ranks": 1, "phases": phases}), tmp_path)
     ((images, _, indices),) = batches_of(job, range(1))
 
-    draws, settings = uniforms(key(0, Stream.CROP, 0), np.arange(8), crops.CROP_DRAWS), job.table.phases[0]
-    windows, flips = crops.random_windows(np.tile([200, 260], (8, 1)), settings, draws), draws[:, -1] < 0.5
+    draws = uniforms(key(0, Stream.CROP, 0), np.arange(8), crops.CROP_DRAWS)
+    settings = job.table.phases[0]
+    windows = crops.random_windows(np.tile([200, 260], (8, 1)), settings, draws)
+    flips = draws[:, -1] < 0.5
     for image, index, (top, left, height, width), flip in zip(images, indices, windows, flips, strict=True):
         box = (left, top, left + width, top + height)
         expected = np.asarray(Image.open(io.BytesIO(jpegs[index])).resize(size[::-1], Image.Resampling.BILINEAR, box))

@@ -30,7 +30,8 @@ from tests.input.test_decoding import ENCODINGS, spans
 from tests.jobs import jpeg_of, small_table
 from tests.replicas import replica_for
 
-SIDES, FLIPS = st.integers(1, 40), st.integers(0, 3)
+SIDES = st.integers(1, 40)
+FLIPS = st.integers(0, 3)
 # 8 px is small enough for the decoder to shrink some windows.
 _FIRST = {"image_size": 8, "flip_vertical": True, "repeats": 2, "sampling": "balanced"}
 _SECOND = {"random_erasing": 0.5, "three_augment": True, "randaugment": "rand-m9-mstd0.5-inc1"}  # only the host can
@@ -39,7 +40,8 @@ TABLE = small_table(phases=[small_table()["phases"][0] | _FIRST, small_table()["
 
 def one_crop(rows, columns, size, flip, encoding):
     """Of noise, in which any other pixel would show."""
-    (image_height, top, height), (image_width, left, width) = rows, columns
+    (image_height, top, height) = rows
+    (image_width, left, width) = columns
     noise = np.random.default_rng(top).integers(0, 256, (image_height, image_width, 3), np.uint8)
     Image.fromarray(noise).convert(encoding[0]).save(file := io.BytesIO(), "JPEG", **encoding[1])
     slots = Slots(np.array([[image_height, image_width]]), [size], budget=np.inf)
@@ -54,7 +56,8 @@ def one_crop(rows, columns, size, flip, encoding):
 @given(spans(), spans(), st.tuples(SIDES, SIDES), FLIPS, st.sampled_from(ENCODINGS))
 def test_any_crop_from_the_hosts_cache_is_the_decoders(rows, columns, size, flip, encoding):
     jpeg, slots, crop, expected = one_crop(rows, columns, size, flip, encoding)
-    cache, (first, again) = HostCache(SharedFile(), slots.offsets.size), np.zeros((2, 1, *size, 3), np.uint8)
+    cache = HostCache(SharedFile(), slots.offsets.size)
+    (first, again) = np.zeros((2, 1, *size, 3), np.uint8)
     assert cache.draw_crops(np.array([crop]), first).tolist() == [0]
     loader._from_jpeg(jpeg, cache, crop, first[0])
     np.testing.assert_array_equal(first[0], expected)
@@ -144,7 +147,8 @@ def test_a_device_that_would_give_other_pixels_is_not_used(tiny_data, monkeypatc
 
 def test_workers_outlast_stop_signals_and_a_killed_one_is_an_error(tiny_data):
     phases = [{"epoch": [0, 50], "lr": 1, "batch_size": 5, "image_size": 12}]
-    replica, before = replica_for(small_table(phases=phases), tiny_data, input_workers=1), psutil.Process().children()
+    replica = replica_for(small_table(phases=phases), tiny_data, input_workers=1)
+    before = psutil.Process().children()
     with closing(replica.batches(range(250))) as batches:
         (worker,) = set(psutil.Process().children()) - set(before)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
@@ -166,7 +170,8 @@ def test_batch_memory_is_reused_only_once_nothing_refers_to_it():
 
 
 def test_half_an_image_is_never_marked_as_kept(monkeypatch):
-    cache, write = HostCache(SharedFile(), 1), os.pwrite
+    cache = HostCache(SharedFile(), 1)
+    write = os.pwrite
     monkeypatch.setattr(os, "pwrite", lambda file, data, at: write(file, bytes(data)[:100], at))
     cache.fill(0, 0, np.ones((8, 8, 3), np.uint8))
     assert cache.draw_crops(np.array([[0, 0, 1, 0, 8, 0, 0, 8, 8]]), np.zeros((1, 8, 8, 3), np.uint8)).tolist() == [0]

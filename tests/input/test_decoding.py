@@ -26,7 +26,8 @@ def spans(draw):
 
 @given(spans(), spans(), st.integers(1, 40), st.integers(1, 40), st.booleans(), st.sampled_from(ENCODINGS))
 def test_any_window_of_any_jpeg_matches_tensorflow(rows, columns, out_height, out_width, flip, encoding):
-    (image_height, top, height), (image_width, left, width) = rows, columns
+    (image_height, top, height) = rows
+    (image_width, left, width) = columns
     y, x = np.mgrid[:image_height, :image_width]
     ramps = np.stack([y, x, (y + x) // 2], axis=2).astype(np.uint8)  # so an error in value is an error in pixels
     Image.fromarray(ramps).convert(encoding[0]).save(file := io.BytesIO(), "JPEG", quality=98, **encoding[1])

@@ -40,7 +40,8 @@ def equalised(x):
 
 
 SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]])[..., None] / 13
-COS, SIN = np.cos(np.radians(9)), np.sin(np.radians(9))
+COS = np.cos(np.radians(9))
+SIN = np.sin(np.radians(9))
 AT_MAGNITUDE_9 = {
     "identity": lambda x: x,
     "autocontrast": lambda x: (x - x.min((0, 1))) * 255 / np.ptp(x, axis=(0, 1)),
@@ -92,7 +93,8 @@ def test_colours_are_pillows_on_flat_and_tiny_pictures_too(name, height, width, 
 
 
 def test_randaugment_applies_the_drawn_operations_in_turn():
-    names, settings = list(ORIGINAL), phase(randaugment={"layers": 2, "magnitude": 9})
+    names = list(ORIGINAL)
+    settings = phase(randaugment={"layers": 2, "magnitude": 9})
     picks = [(names.index(name) + 0.5) / len(names) for name in ("brightness", "translate_x")]
     draws = np.array([0.5] * 6 + [picks[0], 0.9, picks[1], 0.1] + [0.99] * 4)
     assert len(draws) == effect_draws(settings)

@@ -17,7 +17,8 @@ def epochs_of(labels, epochs=1, slices=1, batch_size=1, seed=0, **keys):
     """Indices by epoch, step, slice and row."""
     phases = [{"epoch": [0, epochs], "lr": 1, "batch_size": batch_size, "image_size": 8} | keys]
     (phase,) = Plan(stored_table({"ranks": slices, "phases": phases}), len(labels)).phases
-    order, starts = Order(seed, phase, np.array(labels)), np.arange(phase.end_step // epochs) * phase.global_batch
+    order = Order(seed, phase, np.array(labels))
+    starts = np.arange(phase.end_step // epochs) * phase.global_batch
     found = [order.indices(epoch, starts, np.arange(phase.global_batch)) for epoch in range(epochs)]
     return np.reshape(found, (epochs, -1, slices, batch_size))
 
@@ -72,7 +73,9 @@ def test_vertical_flips_turn_half_of_the_images_and_change_nothing_else(tiny_dat
         job = open_job(stored_table(small_table(every_phase={"data_dir": "24"} | keys)), tiny_data)
         return np.concatenate([batch[0] for batch in batches_of(job, range(10))])
 
-    plain, flipped, unmirrored = images(), images(flip_vertical=True), images(flip=False)
+    plain = images()
+    flipped = images(flip_vertical=True)
+    unmirrored = images(flip=False)
     is_turned, is_same, is_unmirrored = (
         (a == b).all(axis=(1, 2, 3)) for a, b in [(flipped, plain[:, ::-1]), (flipped, plain), (plain, unmirrored)]
     )

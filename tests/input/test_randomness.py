@@ -49,7 +49,8 @@ def test_windows_lie_inside_the_image(canvas, height, width, area, out_height, o
 
 
 def test_crops_follow_the_stated_area_and_aspect():
-    draws, settings = uniforms(key(0), np.arange(4000), crops.CROP_DRAWS), phase(crop_area=(0.1, 0.6))
+    draws = uniforms(key(0), np.arange(4000), crops.CROP_DRAWS)
+    settings = phase(crop_area=(0.1, 0.6))
     windows = crops.random_windows(np.tile([1000, 1000], (4000, 1)), settings, draws)
     assert stats.kstest(windows[:, 2] * windows[:, 3] / 1e6, "uniform", (0.1, 0.5)).pvalue > 0.01
     assert stats.kstest(np.log(windows[:, 3] / windows[:, 2]) / np.log(4 / 3), "uniform", (-1, 2)).pvalue > 0.01

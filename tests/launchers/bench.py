@@ -30,7 +30,8 @@ class Bench:
         self.run = self.folder / "run"
         self.table = self.folder / "table.json"
         self.table.write_text(json.dumps(TABLE))
-        self.slow_steps, self.held_saves = self.folder / "slow-steps", self.folder / "held-saves"
+        self.slow_steps = self.folder / "slow-steps"
+        self.held_saves = self.folder / "held-saves"
         self.flags = ["--strategy", str(self.table), "--log_samples", "--save_checkpoints_steps", "10"]
         self.flags += ["--device", "cpu", "--log_dir", str(self.run)]
         self.environment = {
@@ -68,7 +69,8 @@ class Bench:
 
 class Job:
     def __init__(self, words, cwd, environment, log, machine):
-        self._log, self._has_wrapper = log, machine is not None or words[0] == "unshare"
+        self._log = log
+        self._has_wrapper = machine is not None or words[0] == "unshare"
         command = machine.command(words, cwd) if machine else words
         with log.open("w") as file:
             self.process = subprocess.Popen(

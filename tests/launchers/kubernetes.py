@@ -40,7 +40,8 @@ def api_server(folder):
     schema = setting("HVDTRAIN_TEST_MPIJOB_SCHEMA", "the MPI Operator's manifests/base/kubeflow.org_mpijobs.yaml")
     if not all(map(shutil.which, ["etcd", "kube-apiserver", "kubectl"])):
         pytest.skip("needs conda-forge's etcd, kubernetes-server and kubernetes-client")
-    (clients, peers, own), token = [f"127.0.0.1:{free_port()}" for _ in range(3)], secrets.token_hex(16)
+    (clients, peers, own) = [f"127.0.0.1:{free_port()}" for _ in range(3)]
+    token = secrets.token_hex(16)
     (folder / "tokens").write_text(f"{token},tester,1,system:masters\n")
     output_of("openssl", "genrsa", "-out", folder / "key")
     cluster = {"server": f"https://{own}", "insecure-skip-tls-verify": True}
@@ -85,8 +86,11 @@ class Pods:
     """Of a job with one worker. Each start of a container gets a new copy of the image."""
 
     def __init__(self, job, network, bench, folder):
-        self._job, self._bench, self._folder = job, bench, folder
-        name, space = job["metadata"]["name"], job["metadata"]["namespace"]
+        self._job = job
+        self._bench = bench
+        self._folder = folder
+        name = job["metadata"]["name"]
+        space = job["metadata"]["namespace"]
         self._places = {"Launcher": (network.a, f"{name}-launcher"), "Worker": (network.b, f"{name}-worker-0")}
         names = {machine.name: f"{host}.{name}.{space}.svc {host}" for machine, host in self._places.values()}
         self._hosts = "127.0.0.1 localhost\n" + "".join(f"{ADDRESSES[it]} {names[it]}\n" for it in names)
@@ -101,7 +105,8 @@ class Pods:
     def start(self, role, image):
         machine, hostname = self._places[role]
         template = self._job["spec"]["mpiReplicaSpecs"][role]["template"]
-        (container,), home = template["spec"]["containers"], self._folder / secrets.token_hex(4)
+        (container,) = template["spec"]["containers"]
+        home = self._folder / secrets.token_hex(4)
         for own in ("root", "upper/etc", "work"):
             (home / own).mkdir(parents=True)
         (home / "upper/etc/hosts").write_text(self._hosts)

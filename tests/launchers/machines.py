@@ -38,7 +38,8 @@ def require(*programs):
 
 class Machine:
     def __init__(self, name, folder):
-        self.name, self.folder = name, folder
+        self.name = name
+        self.folder = folder
         namespaces = ["--net", "--uts", "--mount", "--pid", "--mount-proc"]
         # As PID 1, the shell reaps orphans. Its input ends when the tests do, however they end.
         self._holder = subprocess.Popen(
@@ -82,7 +83,8 @@ class Machine:
 
     def programs(self):
         """The names of its processes, without a version as in `python3.11`."""
-        own, names = Path(f"/proc/{self.pid}/ns/pid").readlink(), []
+        own = Path(f"/proc/{self.pid}/ns/pid").readlink()
+        names = []
         for process in psutil.process_iter():
             with suppress(OSError, psutil.Error):
                 if Path(f"/proc/{process.pid}/ns/pid").readlink() == own and process.status() != psutil.STATUS_ZOMBIE:

@@ -18,7 +18,8 @@ def run_script(cli, tmp_path):
     def run(status, job=7):
         """Returns the last word of each call."""
         stand_ins = f'srun() {{ echo "${{@: -1}}"; return {status}; }}; scontrol() {{ echo "$1"; }}; . "$0"'
-        command, variables = ["bash", "-c", stand_ins, tmp_path / "job"], os.environ | {"SLURM_JOB_ID": str(job)}
+        command = ["bash", "-c", stand_ins, tmp_path / "job"]
+        variables = os.environ | {"SLURM_JOB_ID": str(job)}
         return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=60).stdout.split()
 
     return run

@@ -126,14 +126,16 @@ def test_its_commands_train_and_outlast_both_pods(cli, kubectl, image, network, 
     words = ["--name=real", "--nodes=2", f"--volume={runs}:/runs", f"--volume={Path(__file__).parent}/brakes:/brakes"]
     words += ["-xPYTHONPATH=/brakes", "-xHVDTRAIN_TEST_BRAKES=/runs", "--", "--strategy", table, "--device=cpu"]
     cli(*LAUNCH, *words, "--log_dir=/runs/$x", "--log_samples", "--save_checkpoints_steps=10")
-    pods, run = Pods(json.loads(kubectl("get", "mpijob", "real", "-o", "json")), network, bench, pods_home), runs / "$x"
+    pods = Pods(json.loads(kubectl("get", "mpijob", "real", "-o", "json")), network, bench, pods_home)
+    run = runs / "$x"
 
     def evict(pod):
         psutil.Process(pod.process.pid).children(recursive=True)[1].send_signal(signal.SIGTERM)
         return pod.finish()
 
     assert not list(Path(image.root, "etc/ssh").glob("*key*"))
-    launcher, worker = pods.start("Launcher", image), pods.start("Worker", image)
+    launcher = pods.start("Launcher", image)
+    worker = pods.start("Worker", image)
     launcher.wait_for_checkpoint(run)
     assert evict(worker) == 0
     launcher.wait_until(lambda: "A worker is being replaced" in launcher.output, "a saved stop")

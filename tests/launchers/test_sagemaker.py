@@ -27,7 +27,8 @@ HYPERPARAMETERS = {
 
 class Container:
     def __init__(self, bench, host="algo-1", hosts=("algo-1",), machine=None):
-        self._bench, self._machine = bench, machine
+        self._bench = bench
+        self._machine = machine
         self._resources = {"current_host": host, "hosts": hosts, "network_interface_name": "eth0"}
         self.root = bench.folder / host
         self.run = self.root / "checkpoints" / "imagenet_resnet"
@@ -127,7 +128,8 @@ def test_the_estimator_sends_a_table_file_as_a_channel(monkeypatch, tmp_path):
     (table := tmp_path / "mine.yaml").write_text("model: resnet50\n" + "# a remark\n" * 300)
     for module in ("sagemaker.estimator", "sagemaker.s3"):
         monkeypatch.setitem(sys.modules, module, mock.Mock())
-    upload, estimator = sys.modules["sagemaker.s3"].S3Uploader.upload, sys.modules["sagemaker.estimator"].Estimator
+    upload = sys.modules["sagemaker.s3"].S3Uploader.upload
+    estimator = sys.modules["sagemaker.estimator"].Estimator
     monkeypatch.setattr(sys, "argv", ["estimator", "image", "role", "s3://b/data", "s3://b/run", f"--strategy={table}"])
     runpy.run_path(launch_dir() / "sagemaker_estimator.py", run_name="__main__")
     upload.assert_called_once_with(str(table), "s3://b/run/table")

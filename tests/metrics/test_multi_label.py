@@ -13,13 +13,15 @@ NAMES = ("cat", "dog", "absent")
 
 def scores_of(targets, logits):
     zeros = np.zeros(len(targets))
-    indices, arrays = np.arange(len(targets)), (np.array(targets), zeros, zeros, np.array(logits, np.float32))
+    indices = np.arange(len(targets))
+    arrays = (np.array(targets), zeros, zeros, np.array(logits, np.float32))
     return score_multi_label(indices, *arrays, lambda own: [own], lambda own: own)
 
 
 def average_precision(truth, scores):
     """As scikit-learn defines it: over the distinct thresholds, the gain in recall times the precision."""
-    total, recall = 0, 0
+    total = 0
+    recall = 0
     for threshold in sorted(set(scores), reverse=True):
         retrieved = truth[scores >= threshold]
         total += (retrieved.sum() / truth.sum() - recall) * retrieved.mean()
@@ -66,7 +68,8 @@ def test_a_model_that_gives_all_images_the_same_labels_is_told_from_a_good_one(t
 
 
 def test_scoring_needs_no_copy_of_the_logits():
-    images, classes = 8000, 1000
+    images = 8000
+    classes = 1000
     random = np.random.default_rng(0)
     targets = np.eye(classes, dtype=bool)[random.integers(classes, size=images)]
     logits = random.standard_normal((images, classes), np.float32)

@@ -15,7 +15,8 @@ NAMES = ("=cat()", "dog\rwolf", "n01440764", "absent")
 
 
 def scores_of(labels, predictions, confidences=0.9):
-    labels, predictions = np.array(labels), np.array(predictions)
+    labels = np.array(labels)
+    predictions = np.array(predictions)
     ranks = np.where(predictions == NO_ANSWER, np.inf, labels != predictions)
     return SingleLabelScores(labels, ranks, ranks, predictions, np.broadcast_to(confidences, labels.shape))
 

@@ -95,9 +95,11 @@ def convnext(library):
         ("head.norm", "classifier.0"): (8,),
         ("head.fc", "classifier.2"): (3, 8),
     }
-    scales, is_torchvision = {}, library == "torchvision"
+    scales = {}
+    is_torchvision = library == "torchvision"
     for stage, width in enumerate((4, 8)):
-        timms, torchvisions = f"stages.{stage}.blocks.0", f"features.{2 * stage + 1}.0"
+        timms = f"stages.{stage}.blocks.0"
+        torchvisions = f"features.{2 * stage + 1}.0"
         block = {("conv_dw", 0): (width, 1, 7, 7), ("norm", 2): (width,)}
         block |= {("mlp.fc1", 3): (4 * width, width), ("mlp.fc2", 5): (width, 4 * width)}
         pairs |= {(f"{timms}.{name}", f"{torchvisions}.block.{place}"): it for (name, place), it in block.items()}

@@ -66,7 +66,8 @@ def save_random(folder):
 
 def save_real(folder, *photos):
     def outputs(name, kind, field):
-        processor, model = transformers.AutoImageProcessor.from_pretrained(name), kind.from_pretrained(name)
+        processor = transformers.AutoImageProcessor.from_pretrained(name)
+        model = kind.from_pretrained(name)
         inputs = (processor(Image.open(photo).convert("RGB"), return_tensors="pt") for photo in photos)
         return torch.cat([model(**it)[field] for it in inputs])
 

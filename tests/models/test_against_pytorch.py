@@ -22,7 +22,8 @@ SHAPES = {"square": (112, 112), "wide": (224, 336)}  # multiples of both patch s
 
 @pytest.fixture(scope="module")
 def saved(torch_python, tmp_path_factory):
-    folder, random = tmp_path_factory.mktemp("random"), np.random.default_rng(0)
+    folder = tmp_path_factory.mktemp("random")
+    random = np.random.default_rng(0)
     images = {name: random.standard_normal((4, *sides, 3), np.float32) for name, sides in SHAPES.items()}
     np.savez(folder / "images.npz", **images)
     subprocess.run([torch_python, SCRIPT, "random", folder], check=True, timeout=1800)
@@ -77,12 +78,14 @@ def test_googles_vit_picks_pytorchs_class(cli, real, files):
 
 def test_dinov2_gives_transformers_features(real, files):
     pretrained = load_pretrained("facebook/dinov2-small")
-    spec, view = replace(pretrained.spec, class_names=("a", "b")), pretrained.view
+    spec = replace(pretrained.spec, class_names=("a", "b"))
+    view = pretrained.view
     model = build_model(spec)
     assign(model, transplant(pretrained, model, spec), "dinov2")
     pixels = np.stack([crop_and_resize(view, decode_rgb(file.read_bytes()), view.image_size) for file in files])
     inputs = (pixels - spec.normalisation.mean) / spec.normalisation.std
-    ours, theirs = keras.Model(model.inputs[0], features_of(model)).predict(inputs, 10, verbose=0), real["dinov2"]
+    ours = keras.Model(model.inputs[0], features_of(model)).predict(inputs, 10, verbose=0)
+    theirs = real["dinov2"]
     cosines = (ours * theirs).sum(axis=1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)
     print(f"mean {cosines.mean():.6f}, least {cosines.min():.6f}")
     assert cosines.min() >= 0.999

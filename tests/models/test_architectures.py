@@ -55,7 +55,8 @@ def test_parameter_counts_are_timms(name, parameters):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_it_is_made_of_stock_layers_and_cuts_into_buckets(name, tmp_path):
-    model, x = tiny(name), PIXELS
+    model = tiny(name)
+    x = PIXELS
     assert all(type(layer).__module__.startswith("keras.") for _, layer in walk(model))
     model.save(tmp_path / "model.keras")
     np.testing.assert_array_equal(keras.saving.load_model(tmp_path / "model.keras")(PIXELS), model(PIXELS))
@@ -68,7 +69,8 @@ def test_it_is_made_of_stock_layers_and_cuts_into_buckets(name, tmp_path):
 @pytest.mark.parametrize("name", [FAMILIES[0], *(pytest.param(it, marks=pytest.mark.long) for it in list(TINY)[1:])])
 def test_it_trains_its_head_and_then_everything_at_another_size(name, tiny_data):
     replica = replica_for(two_sizes(name), tiny_data)
-    before, moved = replica.learner.state.copy_to_host(), []
+    before = replica.learner.state.copy_to_host()
+    moved = []
     for step in range(2):
         run_steps(replica, range(step, step + 1))
         now = replica.learner.state.copy_to_host()
@@ -106,7 +108,8 @@ def test_blocks_are_counted_across_stages_and_only_in_our_models():
 
 
 def test_the_attention_core_can_be_replaced():
-    model, shapes = tiny("vit_ti16"), []
+    model = tiny("vit_ti16")
+    shapes = []
     expected = model(PIXELS)
 
     def attend(inputs, training=None, mask=None):
@@ -124,7 +127,8 @@ def test_the_attention_core_can_be_replaced():
 def test_positions_are_resampled_as_pillow_does():
     random = np.random.default_rng(0)
     for old, new in random.integers(1, 40, (20, 2)).tolist():
-        line, ones = random.normal(size=old).astype(np.float32), keras.ops.ones(new)
+        line = random.normal(size=old).astype(np.float32)
+        ones = keras.ops.ones(new)
         expected = np.asarray(Image.fromarray(line[None]).resize((new, 1), Image.Resampling.BICUBIC))[0]
         np.testing.assert_allclose(np.asarray(bicubic_matrix(ones, old, True)) @ line, expected, atol=5e-5)
         np.testing.assert_allclose(bicubic_matrix(ones, new, False), np.eye(new), atol=1e-6)

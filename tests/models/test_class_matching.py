@@ -107,7 +107,8 @@ def test_a_subset_is_known_by_its_images_where_all_classes_are_listed():
 )
 def test_fine_tuning_keeps_a_head_for_the_same_classes(old, new, columns):
     old, new = (ModelSpec("tests.user_models:without_dropout", tuple(names)) for names in (old, new))
-    given, model = tensors_of(build_model(old, seed=0)), build_model(new, seed=1)
+    given = tensors_of(build_model(old, seed=0))
+    model = build_model(new, seed=1)
     given["dense.0/bias"] = np.arange(old.classes, dtype=np.float32)
     tensors = transplant(Pretrained("toy", old, given, View(image_size=(8, 8))), model, new)
     for name in "dense.0/kernel", "dense.0/bias":

@@ -49,7 +49,8 @@ def test_blur_pool_is_a_binomial_filter_and_adds_nothing_to_train():
 @pytest.mark.parametrize("name", ["resnet8", "tests.user_models:without_dropout"])
 def test_the_parts_of_a_cut_model_make_up_the_whole(name):
     model = build_model(ModelSpec(name, ("a", "b", "c")), seed=0)
-    parts, x = cut_model(model, bucket_bytes=100), PIXELS
+    parts = cut_model(model, bucket_bytes=100)
+    x = PIXELS
     for part in parts:
         x = part(x)
     assert len(parts) > 1

@@ -46,7 +46,8 @@ def test_a_subset_is_scored_with_its_indices_among_the_thousand(photos, timm_fil
 
 def test_other_classes_get_a_new_head_and_the_sources_preprocessing(tiny_data, timm_file):
     replica = replica_for(small_table(model="resnet18", pretrained=timm_file, blur_pool=True), tiny_data)
-    tensors, source = replica.learner.state.copy_to_host(), safetensors.numpy.load_file(timm_file)
+    tensors = replica.learner.state.copy_to_host()
+    source = safetensors.numpy.load_file(timm_file)
     assert tensors["model/head/kernel"].shape == (512, 4)
     assert (tensors["model/stage4_block2_bn2/moving_variance"] == source["layer4.1.bn2.running_var"]).all()
     assert replica.learner.network.spec.bn_epsilon == 1e-5
@@ -88,7 +89,8 @@ def tiny(classes):
 
 @pytest.mark.parametrize(("name", "outputs"), [("own.keras", 5), ("own.weights.h5", 1), ("own.h5", 7)])
 def test_a_keras_file_keeps_a_head_of_any_size_and_loses_no_tensor(tmp_path, name, outputs):
-    source, target = tiny(outputs), ModelSpec(f"{__name__}:tiny", ("a", "b", "c"))
+    source = tiny(outputs)
+    target = ModelSpec(f"{__name__}:tiny", ("a", "b", "c"))
     source.compile("adam", "mse", metrics=["auc"])
     source.optimizer.build(source.weights)
     (source.save_weights if "weights" in name else source.save)(tmp_path / name)

@@ -23,7 +23,8 @@ PIXELS = np.random.default_rng(0).normal(size=(2, 12, 12, 3)).astype(np.float32)
 
 
 def test_a_run_teaches_the_students_classes_in_the_students_order(tiny_data, tmp_path):
-    run, cluster = tmp_path / "run", Cluster(Device(False, 2))
+    run = tmp_path / "run"
+    cluster = Cluster(Device(False, 2))
     table = jobs.write_table(tmp_path, jobs.small_table(mean=7))
     hvdtrain.train(table, data_dir=tiny_data, log_dir=run, max_steps=1)
     checkpoint = jobs.checkpoint(run)
@@ -51,7 +52,8 @@ def test_a_teacher_sees_its_own_size_unless_the_run_began_otherwise(tmp_path, si
     scaled = tf.image.resize(crops, (12, 12), antialias=True)
     for student, shown in ((STUDENT, scaled), (replace(STUDENT, resizes_for_teacher=False), np.float32(crops))):
         teacher = load_teacher(vit_teacher(tmp_path), student, Cluster(Device(False, 2)), "fp32")
-        expected, any_size = teacher.model(shown / 127.5 - 1), tf.TensorSpec([None, None, None, 3], tf.uint8)
+        expected = teacher.model(shown / 127.5 - 1)
+        any_size = tf.TensorSpec([None, None, None, 3], tf.uint8)
         taught = tf.function(
             Distillation(Classification(False), teacher, 1, 1).teachers_logits, jit_compile=xla, autograph=False
         )

@@ -61,7 +61,8 @@ def train(data, log_dir, steps=1, **keys):
 
 def test_no_command_imports_a_function_that_only_a_run_names(home, tiny_data, tmp_path):
     write_code(home, "relu")
-    run, picture = home / "run", next(tiny_data.parent.rglob("*.png"))
+    run = home / "run"
+    picture = next(tiny_data.parent.rglob("*.png"))
     for call in (
         lambda: hvdtrain.evaluate(run),
         lambda: hvdtrain.export(next(run.glob("checkpoints/step-*")), tmp_path / "out"),

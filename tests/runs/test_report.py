@@ -30,7 +30,8 @@ PHASES = [
 def write_run(path, logged=(0, 19), loss=lambda step: 2 - step / 20, summary=None, **keys):
     """20 steps. One at 16 px takes a second, and one at 32 px four."""
     table = table_from_values({"ranks": 1, "phases": PHASES} | keys)
-    plan, folder = Plan(table, IMAGES), RunFolder(path)
+    plan = Plan(table, IMAGES)
+    folder = RunFolder(path)
     records = [
         {"kind": "train", "step": step, "epoch": step / 10, "loss": loss(step), "lr": plan.at(step).lr}
         | {"top5": 1, "total_loss": loss(step), "batch_size": 10, "image_size": [16, 16]}
@@ -85,7 +86,8 @@ def test_two_log_lines_still_give_the_cosine_and_the_phases(tmp_path):
 @given(st.integers(801, 20_000), st.integers(0, 2**32 - 1))
 def test_thinning_keeps_a_spike_a_dip_and_a_gap(length, seed):
     random = np.random.default_rng(seed)
-    y, odd = random.random(length), random.choice(length, 3, replace=False)
+    y = random.random(length)
+    odd = random.choice(length, 3, replace=False)
     y[odd] = 9, -9, np.nan
     kept = points_to_keep(y)
     assert {0, *odd, length - 1} <= set(kept) and len(kept) <= 803
@@ -126,12 +128,14 @@ def test_three_classes_get_a_matrix_and_names_stay_text(page_of, tmp_path):
 
 
 def test_a_thousand_classes_get_lists_with_the_worst_first(page_of, tmp_path):
-    random, labels = np.random.default_rng(0), np.repeat(np.arange(1000), 50)
+    random = np.random.default_rng(0)
+    labels = np.repeat(np.arange(1000), 50)
     answers = np.where(random.random(len(labels)) < 0.75, labels, random.integers(0, 1000, len(labels)))
     answers[labels == 700] = 7
     add_details(run := write_run(tmp_path / "run"), [f"kind {n}" for n in range(1000)], labels, answers)
     page = page_of(run)
-    classes, pairs = cells(page.select_one(".classes")), cells(page.select_one(".pairs"))
+    classes = cells(page.select_one(".classes"))
+    pairs = cells(page.select_one(".pairs"))
     assert len(classes) == 1000 and classes[0][:3] == ["kind 700", "50", "0.0%"]
     assert len(pairs) == 100 and pairs[0] == ["kind 700", "kind 7", "50", "100.0%"]
     assert not page.select(".matrix") and len(re.findall("<img", str(page))) == 48

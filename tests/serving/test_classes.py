@@ -91,7 +91,8 @@ def test_the_export_names_each_class_on_one_line_and_exactly_in_json(tmp_path):
 
 
 def test_an_export_that_does_not_fit_on_the_disk_says_so_and_leaves_nothing(tmp_path):
-    trained, limits = model_that_ranks([0], ODD_NAMES), resource.getrlimit(resource.RLIMIT_FSIZE)
+    trained = model_that_ranks([0], ODD_NAMES)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
     try:
         with pytest.raises(InputError, match=r"cannot be written: File too large\. Nothing was exported"):

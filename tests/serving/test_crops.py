@@ -38,7 +38,8 @@ def sensitive(classes):
 @pytest.fixture(scope="module")
 def pictures(tmp_path_factory):
     """The split, and its records as files: blocks of colour, from very tall to very wide."""
-    root, random = tmp_path_factory.mktemp("crops"), np.random.default_rng(0)
+    root = tmp_path_factory.mktemp("crops")
+    random = np.random.default_rng(0)
     for number, (height, width) in enumerate([(20, 8), (11, 8), (9, 8), (8, 8), (8, 10), (8, 12), (8, 25)]):
         (file := root / f"source/train/{number % 2}/{number}.jpg").parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(jpeg_of(random.integers(0, 256, (height, width, 3), np.uint8).repeat(3, 0).repeat(3, 1)))
@@ -52,10 +53,13 @@ def pictures(tmp_path_factory):
 
 @pytest.mark.parametrize("crop", CROPS)
 def test_what_is_scored_is_what_is_served(pictures, tmp_path, crop):
-    (split, files), view = pictures, View(image_size=20, crop=crop, crop_fraction=0.9)
+    (split, files) = pictures
+    view = View(image_size=20, crop=crop, crop_fraction=0.9)
     unit = Normalisation((128,) * 3, (16,) * 3)
     spec = ModelSpec(f"{__name__}:sensitive", ("a", "b", "c"), shown_shape(view), unit)
-    model, scored, data = build_model(spec, seed=0), np.zeros((split.count, 3)), EvaluationSet(split, view, 4)
+    model = build_model(spec, seed=0)
+    scored = np.zeros((split.count, 3))
+    data = EvaluationSet(split, view, 4)
     for batch in data.read(data.batches, 1, "/CPU:0"):
         scored[batch.indices] = tf.nn.softmax(model((np.float32(batch.inputs) - 128) / 16))
     trained = Pretrained("toy", spec, tensors_of(model), view)

@@ -32,7 +32,8 @@ def test_eval_names_the_images_that_were_filed_under_the_wrong_class(cli, traine
 
 
 def test_a_run_keeps_the_details_of_its_final_evaluation(trained):
-    details, summary = read_details(trained / "details"), jobs.summary(trained)
+    details = read_details(trained / "details")
+    summary = jobs.summary(trained)
     assert (details.step, details.scores, summary["only_answer"]) == (18, summary["eval"], None)
     assert sum(it.images for it in details.confusions) == 101
 

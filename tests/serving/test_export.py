@@ -35,13 +35,15 @@ print(json.dumps({
 
 def with_orientation(pixels, orientation):
     exif = Image.Exif()
-    exif[0x010F], exif[0x0112] = "a maker", orientation
+    exif[0x010F] = "a maker"
+    exif[0x0112] = orientation
     return jpeg_of(pixels, exif=exif.tobytes())
 
 
 @pytest.fixture
 def pictures(tmp_path):
-    random, files = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    files = []
     for number, colour in enumerate([(200, 60, 60), (60, 200, 60), (60, 60, 200)]):
         pixels = (colour + random.normal(0, 40, (30, 20 + 9 * number, 3))).clip(0, 255).astype(np.uint8)
         files.append(tmp_path / "pictures" / f"{number}.jpg")

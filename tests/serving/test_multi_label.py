@@ -27,7 +27,9 @@ def channels_of(number):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """A picture is labelled with its bright channels, and 96.jpg, which has none, wrongly."""
-    folder, random, lines = tmp_path_factory.mktemp("colours"), np.random.default_rng(0), ["file,labels,split"]
+    folder = tmp_path_factory.mktemp("colours")
+    random = np.random.default_rng(0)
+    lines = ["file,labels,split"]
     (folder / "source").mkdir()
     for number in range(128):
         pixels = 50 + 150 * channels_of(number) + random.normal(0, 15, (8, 8, 3))
@@ -41,7 +43,8 @@ def folder(tmp_path_factory):
 
 
 def test_the_runs_map_is_that_of_predicts_probabilities(cli, folder):
-    numbers, summary = range(96, 128), jobs.summary(folder / "run")
+    numbers = range(96, 128)
+    summary = jobs.summary(folder / "run")
     results = json.loads(cli("predict", folder / "run", *(folder / f"source/{it}.jpg" for it in numbers), "--json"))
     found = np.array(
         [[{it["name"]: it["probability"] for it in r["predictions"]}[c] for c in COLOURS] for r in results]
@@ -77,7 +80,8 @@ def test_a_single_label_model_is_not_scored_on_it(cli, folder, trained):
 @pytest.mark.slow
 def test_three_ranks_of_which_one_has_no_batch_score_as_one(folder, tmp_path):
     job = jobs.Job(["eval", folder / "run", "--json", "--details", tmp_path], ranks=3).finish()
-    three, one = read_details(tmp_path), read_details(folder / "run/details")
+    three = read_details(tmp_path)
+    one = read_details(folder / "run/details")
     assert three.scores == pytest.approx(one.scores, abs=1e-6), job.output
     assert (three.classes, three.confusions) == (one.classes, one.confusions)
     assert three.calibration_error == pytest.approx(one.calibration_error, abs=1e-6)

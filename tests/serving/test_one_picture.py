@@ -50,7 +50,9 @@ def enlarged(quarters):
 
 def exif_of(orientation, endian="<"):
     exif = Image.Exif()
-    exif.endian, exif[0x010F], exif[0x0112] = endian, "a maker", orientation
+    exif.endian = endian
+    exif[0x010F] = "a maker"
+    exif[0x0112] = orientation
     return exif.tobytes()
 
 
@@ -66,11 +68,16 @@ def with_png_chunk(png, name, content):
 
 def every_kind():
     convert = "Convert other files to PNG"
-    photo, grey = Image.fromarray(enlarged(COLOURS)), enlarged(GREYS)
+    photo = Image.fromarray(enlarged(COLOURS))
+    grey = enlarged(GREYS)
     alpha = np.array([[[0], [128]], [[255], [255]]], np.uint8)
-    clear, over_white = Image.fromarray(enlarged(np.dstack([COLOURS, alpha]))), 255 - (255 - COLOURS) * (alpha / 255)
-    palette, keyed = photo.quantize(), np.where(alpha == 0, 255, COLOURS)
-    key, twelve_bits, jpeg = palette.getpixel((0, 0)), COLOURS.astype(np.uint16) * 16, encode(photo)
+    clear = Image.fromarray(enlarged(np.dstack([COLOURS, alpha])))
+    over_white = 255 - (255 - COLOURS) * (alpha / 255)
+    palette = photo.quantize()
+    keyed = np.where(alpha == 0, 255, COLOURS)
+    key = palette.getpixel((0, 0))
+    twelve_bits = COLOURS.astype(np.uint16) * 16
+    jpeg = encode(photo)
     yield "jpeg", Kind(jpeg, COLOURS)
     yield "progressive jpeg", Kind(encode(photo, progressive=True), COLOURS)
     yield "grey jpeg", Kind(encode(grey), GREYS)
@@ -183,7 +190,8 @@ def paths(tmp_path_factory):
 
 @pytest.mark.parametrize("name", KINDS)
 def test_all_four_see_the_picture_or_the_export_says_that_it_cannot(paths, name):
-    (in_prepare, in_training, in_predict, in_export), kind = paths, KINDS[name]
+    (in_prepare, in_training, in_predict, in_export) = paths
+    kind = KINDS[name]
     expected = np.broadcast_to(np.atleast_3d(kind.quarters), (2, 2, 3))
     for path in in_prepare, in_training, in_predict:
         np.testing.assert_allclose(path(name), expected, atol=5, err_msg=path.__name__)

@@ -62,7 +62,8 @@ def test_onnx_runtime_alone_agrees_with_predict(cli, trained, tiny_data, tmp_pat
 @pytest.mark.parametrize("crop", ["squash", "center", "snapped"])
 @pytest.mark.parametrize(("interpolation", "fraction"), [("bilinear", 1), ("bicubic", 0.875)])
 def test_the_example_crops_as_predict_does(tmp_path, crop, interpolation, fraction):
-    cropped, random = runpy.run_path(str(EXAMPLE))["cropped"], np.random.default_rng(0)
+    cropped = runpy.run_path(str(EXAMPLE))["cropped"]
+    random = np.random.default_rng(0)
     for _ in range(8):
         view = View(
             image_size=random.integers(8, 40, 2).tolist(),
@@ -116,7 +117,8 @@ def test_every_built_in_model_converts(name, tmp_path):
 def test_onnx_runtime_agrees_with_predict_on_real_photos(cli, photos, tmp_path, weights):
     files = sorted(file for file in photos.glob("val/*/*") if file.is_file())
     cli("export", "--pretrained", weights, tmp_path, "--format", "onnx")
-    theirs, ours = served(tmp_path, files), predicted(cli, "--pretrained", weights, *files)
+    theirs = served(tmp_path, files)
+    ours = predicted(cli, "--pretrained", weights, *files)
     print(f"the probabilities differ by {np.abs(theirs - ours).max():.4f} at most")
     assert len(files) == 250 and (theirs.argmax(1) == ours.argmax(1)).all()
     assert np.abs(theirs - ours).max() < 0.02

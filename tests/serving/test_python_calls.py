@@ -27,7 +27,8 @@ def test_the_calls_return_what_the_commands_print(cli, trained, pictures, tmp_pa
 
 
 def test_a_run_of_a_nameless_function_is_used_by_passing_it_again(cli, tiny_data, pictures, tmp_path):
-    model, run = functools.partial(user_models.small, width=8), tmp_path / "run"
+    model = functools.partial(user_models.small, width=8)
+    run = tmp_path / "run"
     summary = hvdtrain.train(small_table(model=model), data_dir=tiny_data, log_dir=run, max_steps=5, verbosity=0)
     assert hvdtrain.evaluate(run, model=model) == pytest.approx(summary["eval"], abs=1e-5)
     (answer,) = hvdtrain.predict(run, str(pictures[0]), model=model)

@@ -29,7 +29,10 @@ class Server:
     """On loopback, or at `address` of a made-up `machine`."""
 
     def __init__(self, folder, machine=None, address="127.0.0.1"):
-        self._folder, self._machine, self._address, self._process = folder, machine, address, None
+        self._folder = folder
+        self._machine = machine
+        self._address = address
+        self._process = None
         self._ports = [free_port() for _ in range(8)]
         self.endpoint = f"http://{address}:{self._ports[0]}"
 
@@ -76,7 +79,8 @@ s3 = boto3.client("s3")
 s3.list_buckets()["Buckets"] or s3.create_bucket(Bucket="{BUCKET}")
 s3.put_object(Bucket="{BUCKET}", Key="probe", Body=b"x" * 4096)
 """
-    begin_outage, end_outage = Server.kill, Server.start
+    begin_outage = Server.kill
+    end_outage = Server.start
 
     def _command(self):
         if not shutil.which("weed"):
@@ -138,8 +142,10 @@ class Proxy(ThreadingHTTPServer):
 
     def __init__(self, server):
         super().__init__(("127.0.0.1", 0), _Forwarder)
-        self.target, self.endpoint = server.endpoint.removeprefix("http://"), f"http://127.0.0.1:{self.server_port}"
-        self.meddle, self.requests = lambda request: None, []
+        self.target = server.endpoint.removeprefix("http://")
+        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        self.meddle = lambda request: None
+        self.requests = []
         self.bytes_a_second = None  # of what is sent to the server
         self.checksums = {}  # S3 gives back the one that came with an upload, and SeaweedFS does not
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
@@ -180,7 +186,8 @@ class _Forwarder(BaseHTTPRequestHandler):
             with closing(http.client.HTTPConnection(self.server.target)) as connection:
                 connection.request(self.command, self.path, self.body, dict(self.headers))
                 answer = connection.getresponse()
-                status, content = answer.status, answer.read()
+                status = answer.status
+                content = answer.read()
                 headers = [it for it in answer.getheaders() if it[0] != "Transfer-Encoding"]
                 headers += [] if answer.getheader("Content-Length") else [("Content-Length", str(len(content)))]
             if self.command == "PUT" and status == 200:

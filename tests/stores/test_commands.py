@@ -62,7 +62,8 @@ def test_a_run_moves_to_an_empty_disk_and_every_command_reads_it(local, data, bu
     hvdtrain.train(TABLE, data_dir=str(data), log_dir=str(run), save_checkpoints_steps=4, keep_checkpoints=2)
     wipe_disk()
 
-    status, wanted = json.loads(cli("status", run, "--json")), jobs.summary(local / "run")
+    status = json.loads(cli("status", run, "--json"))
+    wanted = jobs.summary(local / "run")
     assert (status["status"], status["weights_sha256"]) == ("done", wanted["weights_sha256"])
     assert {name.split("/")[1] for name in run.objects() if name.startswith("checkpoints/")} == {
         "step-00000016",
@@ -86,7 +87,8 @@ def test_an_export_goes_into_a_bucket(local, bucket, cli, kind, file):
 
 
 def test_the_first_phase_starts_while_the_later_size_is_held_back(local, data, proxy, tmp_path):
-    has_trained, held = threading.Event(), []
+    has_trained = threading.Event()
+    held = []
 
     def hold(request):
         if "24/train-" in request.path.replace("%2F", "/"):
@@ -124,7 +126,8 @@ def test_a_folder_of_others_is_left_alone(local, bucket):
 
 @pytest.mark.slow
 def test_a_second_job_is_kept_out_and_a_stop_object_stops_the_first(local, bucket, cli, tmp_path):
-    run, table = bucket / "run", jobs.write_table(tmp_path, TABLE)
+    run = bucket / "run"
+    table = jobs.write_table(tmp_path, TABLE)
     first = jobs.start(table, local / "data", run, "--num_epochs", 2000, faults=[{"do": "jitter"}])
     try:
         first.wait_for("steps@3")

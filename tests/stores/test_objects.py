@@ -29,7 +29,8 @@ def test_what_is_no_address_is_refused(typed):
 
 def test_a_download_goes_on_where_it_broke_and_through_throttling(bucket, proxy, tmp_path):
     (source := bucket / "shard").write_bytes(CONTENT)
-    entry, faults = source.entry(), iter(["cut", "throttle", "throttle", "throttle", "cut"])
+    entry = source.entry()
+    faults = iter(["cut", "throttle", "throttle", "throttle", "cut"])
     proxy.requests.clear()
     proxy.meddle = lambda request: next(faults, None)
     fetch(source, entry, tmp_path / "shard")

@@ -29,7 +29,8 @@ only_gcs = pytest.mark.parametrize("store", ["gs"], indirect=True)
 @pytest.fixture
 def job(monkeypatch, tmp_path):
     """Claims a run folder from a new, empty disk."""
-    disks, claimed = itertools.count(), []
+    disks = itertools.count()
+    claimed = []
 
     def claim(address):
         monkeypatch.setenv("HVDTRAIN_CACHE", str(tmp_path / f"disk-{next(disks)}"))

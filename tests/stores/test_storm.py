@@ -40,7 +40,8 @@ def network(tmp_path):
 @pytest.mark.long
 @pytest.mark.parametrize(("kind", "kills", "outage"), [("s3", 1, 3), *((kind, 20, 60) for kind in SERVERS)])
 def test_the_hash_is_that_of_a_local_run(network, tmp_path, kind, kills, outage):
-    (network, bench), chance = network, random.Random(0)
+    (network, bench) = network
+    chance = random.Random(0)
     (tmp_path / "store").mkdir()
     server = SERVERS[kind](tmp_path / "store", *network.plug_in_server())
     disks = [machine.private_folder(tmp_path / "disk") for machine in (network.a, network.b)]
@@ -52,7 +53,8 @@ def test_the_hash_is_that_of_a_local_run(network, tmp_path, kind, kills, outage)
         "HVDTRAIN_CACHE": str(tmp_path / "disk"),
         "HVDTRAIN_LEASE_SECONDS": "3",
     }
-    data, run = f"{server.root}/data", f"{server.root}/run"
+    data = f"{server.root}/data"
+    run = f"{server.root}/run"
 
     def command(*words):
         there = network.a.command([*HVDTRAIN, *map(str, words)])
@@ -93,6 +95,7 @@ def test_the_hash_is_that_of_a_local_run(network, tmp_path, kind, kills, outage)
     assert job.finish() == 0
 
     assert kills < 2 or "Resuming from the checkpoint" in job.output
-    status, local = json.loads(command("status", run, "--json")), summary(bench.run)
+    status = json.loads(command("status", run, "--json"))
+    local = summary(bench.run)
     assert (status["status"], status["weights_sha256"]) == ("done", local["weights_sha256"])
     assert command("eval", run, "--json") == command("eval", bench.run, "--json")

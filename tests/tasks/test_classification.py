@@ -86,11 +86,13 @@ def test_distillation_is_the_softened_divergence_from_the_teacher():
     keys = {"teachers": TEACHERS, "teacher": "any", "teacher_weight": 0.75, "teacher_temperature": 2}
     divergence = rel_entr(softmax(TEACHERS / 2, axis=1), softmax(LOGITS / 2, axis=1)).sum(axis=1)
     np.testing.assert_allclose(loss_of(**keys), 0.25 * loss_of() + 0.75 * 4 * divergence, 1e-5)
-    p, q = expit(TEACHERS / 2), expit(LOGITS / 2)
+    p = expit(TEACHERS / 2)
+    q = expit(LOGITS / 2)
     divergence = (rel_entr(p, q) + rel_entr(1 - p, 1 - q)).sum(axis=1)
     np.testing.assert_allclose(loss_of(SEVERAL, **keys), 0.25 * loss_of(SEVERAL) + 0.75 * 4 * divergence, 1e-5)
 
 
 def test_of_several_labels_the_highest_counts():
-    logits, labels = tf.constant([[1.0, 3, 2]] * 3), tf.constant([[1, 1, 0], [1, 0, 1], [0, 0, 0]])
+    logits = tf.constant([[1.0, 3, 2]] * 3)
+    labels = tf.constant([[1, 1, 0], [1, 0, 1], [0, 0, 0]])
     assert label_ranks(logits, labels).numpy().tolist() == [0, 1, np.inf]

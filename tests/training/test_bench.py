@@ -11,7 +11,8 @@ from tests import jobs
 @pytest.mark.slow
 @pytest.mark.ranks
 def test_plan_predicts_from_what_bench_measured(cli, tiny_data, tmp_path):
-    table, file = jobs.write_table(tmp_path, jobs.small_table()), tmp_path / "speeds.json"
+    table = jobs.write_table(tmp_path, jobs.small_table())
+    file = tmp_path / "speeds.json"
     jobs.Job(["bench", "--strategy", table, "--data_dir", tiny_data, "--seconds", 0.1, "--out", file], ranks=2).finish()
     speeds = json.loads(file.read_text())
     first, second = speeds["phases"]

@@ -63,7 +63,8 @@ def test_raw_weights_and_named_sets_score_as_eval_does(cli, tiny_data, tmp_path)
     (source / "val/class0").rename(tmp_path / "unused")  # so its labels differ from the model's
     prepare(source, tmp_path / "other", [24])
     sets = {"Other-Camera": {"data_dir": str(tmp_path / "other/24")}, "large": {"image_size": 16, "prefix": "train"}}
-    run, flags = tmp_path / "run", {"table": {"ema": 0.99}, "stage_dir": tmp_path / "stage"}
+    run = tmp_path / "run"
+    flags = {"table": {"ema": 0.99}, "stage_dir": tmp_path / "stage"}
     train(run, tiny_data, {"sets": sets}, max_steps=5, **flags)
     summary = train(run, tiny_data, {"sets": sets}, max_steps=10, **flags)
 

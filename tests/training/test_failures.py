@@ -39,7 +39,8 @@ HOST = socket.gethostname()
     ids=lambda value: f"{value['do']}-{value['rank']}" if isinstance(value, dict) else str(value)[:6],
 )
 def test_a_faulty_rank_is_named(tiny_data, tmp_path, launcher, ranks, fault, message):
-    table, how = small_table(model="tests.user_models:with_hook"), {"ranks": ranks, "launcher": launcher}
+    table = small_table(model="tests.user_models:with_hook")
+    how = {"ranks": ranks, "launcher": launcher}
     job = train(
         table, tiny_data, tmp_path / "run", "--hang_timeout", 8, faults=[fault | {"step": 3}], expect=None, **how
     )
@@ -56,7 +57,8 @@ def test_a_slow_save_survives_and_takes_a_signal(tiny_data, tmp_path):
 
 
 def test_training_does_not_wait_for_the_disk(tiny_data, tmp_path):
-    log_dir, faults = tmp_path / "run", [{"do": "hang", "at": "save"}]
+    log_dir = tmp_path / "run"
+    faults = [{"do": "hang", "at": "save"}]
     job = jobs.start(
         small_table(), tiny_data, log_dir, "--save_checkpoints_steps", 2, "--slow_timeout", 60, faults=faults
     )
@@ -67,7 +69,8 @@ def test_training_does_not_wait_for_the_disk(tiny_data, tmp_path):
 
 @pytest.mark.slow
 def test_status_and_the_lock_follow_the_job(cli, tiny_data, tmp_path):
-    log_dir, table = tmp_path / "run", write_table(tmp_path, small_table())
+    log_dir = tmp_path / "run"
+    table = write_table(tmp_path, small_table())
     job = jobs.start(table, tiny_data, log_dir, "--hang_timeout", 50, faults=[{"do": "hang", "step": 7}])
     job.wait_for("steps@6")
     assert cli("status", log_dir).startswith("running")

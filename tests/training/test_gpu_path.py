@@ -85,7 +85,8 @@ def test_short_of_memory_the_batch_is_split_last(tiny_data, monkeypatch):
 
     monkeypatch.setattr(Step, "local_sums", limited)
     table = small_table(model=PLAIN, xla=True, phases=small_table()["phases"][:1])
-    replica, said = replica_for(table, tiny_data, as_ranks=6, overlap=True, device_cache_gb=1), []
+    replica = replica_for(table, tiny_data, as_ranks=6, overlap=True, device_cache_gb=1)
+    said = []
     replica = warm_up(replica, 0, said.append)
     remedies = ["no longer kept on the device", "no longer overlaps", "splitting each batch of 5 in 2"]
     assert all(remedy in line for remedy, line in zip(remedies, said, strict=True))
@@ -96,7 +97,8 @@ def test_short_of_memory_the_batch_is_split_last(tiny_data, monkeypatch):
 @pytest.mark.ranks
 def test_a_restart_compiles_nothing_and_a_damaged_cache_heals(tiny_data, tmp_path):
     cache = tmp_path / 'a "compiled" cache'
-    table, flags = small_table(xla=True), ["--compile_cache", cache, "--overlap", "--bucket_mb", 0.001]
+    table = small_table(xla=True)
+    flags = ["--compile_cache", cache, "--overlap", "--bucket_mb", 0.001]
     train(table, tiny_data, tmp_path / "run", *flags, "--max_steps", 11, ranks=2)
     programs = {file: file.stat().st_mtime_ns for file in cache.glob("*/programs/*")}
     assert len(programs) > 10
@@ -117,7 +119,8 @@ def test_a_cache_that_cannot_be_written_is_only_a_warning(tmp_path, capsys):
 
 @pytest.mark.ranks
 def test_bench_runs_one_of_many_ranks_with_real_collectives(cli, tiny_data, tmp_path):
-    table, file = jobs.write_table(tmp_path, small_table()), tmp_path / "speeds.json"
+    table = jobs.write_table(tmp_path, small_table())
+    file = tmp_path / "speeds.json"
     words = ["bench", "--strategy", table, "--data_dir", tiny_data, "--seconds", 0.05, "--as_ranks", 6, "--out", file]
     job = jobs.Job([*words, "--bucket_mb", 0.002], env={"HOROVOD_TIMELINE": str(tmp_path / "timeline")}).finish()
     assert "on one of 6 ranks" in job.output and "bucket_1" in (tmp_path / "timeline").read_text()

@@ -56,7 +56,8 @@ def test_eight_ranks_split_six_slices(tiny_data, tmp_path, alone):
 def test_what_a_run_leaves(alone):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    result, log = summary(alone), (alone / "hvd_train.txt").read_text()
+    result = summary(alone)
+    log = (alone / "hvd_train.txt").read_text()
     assert (result["status"], result["step"], result["eval"]["count"]) == ("done", 18, 101)
     assert result["eval"]["top1"] > 0.9
     assert result["weights_sha256"] == checkpoint(alone).weights_sha256()
@@ -91,7 +92,8 @@ def test_an_overflow_on_one_rank_is_skipped_by_all(tiny_data, tmp_path):
     flags = ["--save_checkpoints_steps", 3, "--max_steps", 4, "--keep_checkpoints", "all"]
     fault = {"do": "overflow", "at": "model", "rank": 1, "step": 3}
     train(table, tiny_data, tmp_path / "run", *flags, ranks=2, faults=[fault])
-    before, after = checkpoint(tmp_path / "run", 3), checkpoint(tmp_path / "run", 4)
+    before = checkpoint(tmp_path / "run", 3)
+    after = checkpoint(tmp_path / "run", 4)
     assert summary(tmp_path / "run")["skipped_steps"] == 1
     assert all(np.array_equal(it, after.tensors[name]) for name, it in before.tensors.items() if "counters" not in name)
 
@@ -145,7 +147,8 @@ def test_the_default_tables_phases_train_on_real_photos_by_the_gpus_path(photos,
         phase.update(epoch=[number, number + 1], batch_size=2, lr=[rate / 1000 for rate in phase["lr"]])
     table["eval"] |= {"batch_size": 2, "every_epochs": 2}
     job = train(table, tmp_path / "data", tmp_path / "run", "--input_workers", 1, "--cache_gb", 1, ranks=2)
-    steps, result = records(tmp_path / "run", "train"), summary(tmp_path / "run")
+    steps = records(tmp_path / "run", "train")
+    result = summary(tmp_path / "run")
     assert "fp16 with XLA" in job.output and job.output.count("100% of the images kept in memory") == 5
     assert [step["image_size"][0] for step in steps] == [128, 128, 224, 224, 288]
     assert steps[0]["loss"] == pytest.approx(np.log(4), abs=0.2) and steps[-1]["loss"] < steps[0]["loss"]

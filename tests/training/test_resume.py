@@ -88,7 +88,8 @@ def test_kills_at_random_moments(tmp_path):
 
 @pytest.mark.slow
 def test_two_ranks_resume_exactly_with_deterministic_kernels(tiny_data, tmp_path):
-    table, flags = small_table(model="tests.user_models:only_deterministic"), [*FLAGS, "--deterministic", "--xla"]
+    table = small_table(model="tests.user_models:only_deterministic")
+    flags = [*FLAGS, "--deterministic", "--xla"]
     train(table, tiny_data, tmp_path / "straight", *flags, "--cache_gb", 0, ranks=2)
     train(table, tiny_data, tmp_path / "run", *flags, "--max_steps", 7, "--input_workers", 1, "--cache_gb", 1, ranks=2)
     train(table, tiny_data, tmp_path / "run", *flags, "--device_cache_gb", 1, ranks=2)
@@ -127,7 +128,8 @@ def stopped(tiny_data, tmp_path):
 
 
 def test_a_damaged_checkpoint_falls_back_and_never_starts_over(stopped, tmp_path, capfd):
-    folder, expected = tmp_path / "run/checkpoints", summary(tmp_path / "run")["weights_sha256"]
+    folder = tmp_path / "run/checkpoints"
+    expected = summary(tmp_path / "run")["weights_sha256"]
     os.truncate(folder / "step-00000004/tensors.safetensors", 100)
     assert stopped(max_steps=4)["weights_sha256"] == expected
     assert "Falling back to the checkpoint of step 2" in capfd.readouterr().err

@@ -10,7 +10,8 @@ from hvdtrain.tuning.recipe import Machine, Recipe
 from hvdtrain.tuning.survey import Survey
 from hvdtrain.tuning.tuner import Request, Tuner
 
-CPU, GPU = Machine(1, False, False, "1 CPU core(s)"), Machine(8, True, False, "a GPU")
+CPU = Machine(1, False, False, "1 CPU core(s)")
+GPU = Machine(8, True, False, "a GPU")
 
 
 def survey(images=50_000, side=32, imbalance=1.0, validation_images=2000, is_multi_label=False):
@@ -35,7 +36,8 @@ class Simulation:
 
     def speed(self, values, seconds):
         phase = self._plan(values).phases[0].settings
-        compiling, a_step = self._compile(self._shape(phase)), self._a_step(phase)
+        compiling = self._compile(self._shape(phase))
+        a_step = self._a_step(phase)
         self.clock += max(seconds, 2 * a_step)
         return Measurement(compile=compiling, seconds=a_step, first_epoch=a_step)
 
@@ -59,7 +61,8 @@ class Simulation:
         return self.start_seconds + shapes * self.compile_seconds + self._stepping(plan) + evaluating
 
     def tune(self, budget, machine=CPU, given=None, **request):
-        recipe, answers = Recipe({"model": "resnet8"} | (given or {}), self.data, machine), {}
+        recipe = Recipe({"model": "resnet8"} | (given or {}), self.data, machine)
+        answers = {}
 
         def recall(question, measure):
             if repr(question) not in answers:

@@ -44,7 +44,8 @@ def test_a_stopped_tune_continues_on_two_ranks_and_its_table_trains(tiny_data, t
 
 @pytest.mark.slow
 def test_finetune_goes_from_unbalanced_folders_to_a_report_and_resumes(weights, tmp_path, cli):
-    photos, run = jobs.write_pictures(tmp_path / "photos", {".": 180}, classes=3, seed=1), tmp_path / "run"
+    photos = jobs.write_pictures(tmp_path / "photos", {".": 180}, classes=3, seed=1)
+    run = tmp_path / "run"
     for file in sorted((photos / "class2").iterdir())[10:]:
         file.unlink()
     asked = {"pretrained": weights, "budget": "20m", "sizes": [16]}
@@ -75,7 +76,8 @@ def test_finetune_goes_from_unbalanced_folders_to_a_report_and_resumes(weights, 
 
 @pytest.mark.long
 def test_python_tunes_a_function_and_keeps_a_table_that_exists(tiny_data, tmp_path):
-    table, asked = tmp_path / "table.yaml", {"model": user_models.small, "sizes": [16], "lr": 0.05}
+    table = tmp_path / "table.yaml"
+    asked = {"model": user_models.small, "sizes": [16], "lr": 0.05}
     result = hvdtrain.tune(tiny_data, "2m", table, **asked)
     assert (result["sizes"], result["lr"], result["trials"]) == ([16], 0.05, [])
     table.write_text(edited := table.read_text() + "# mine\n")
@@ -88,7 +90,8 @@ def test_python_tunes_a_function_and_keeps_a_table_that_exists(tiny_data, tmp_pa
 @pytest.mark.long
 @pytest.mark.ranks
 def test_finetune_on_two_ranks_saves_on_a_signal_and_resumes(weights, tmp_path):
-    photos, run = jobs.write_pictures(tmp_path / "photos", {".": 20}, classes=2), tmp_path / "run"
+    photos = jobs.write_pictures(tmp_path / "photos", {".": 20}, classes=2)
+    run = tmp_path / "run"
     words = ["finetune", photos, "--log_dir", run, "--pretrained", weights, "--budget", "20m"]
     stopped = jobs.Job(words)
     stopped.wait_for("Tuning ")

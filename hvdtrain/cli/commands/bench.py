@@ -22,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    clock, options = Clock(), flags.options_from(args, BenchOptions)
+    clock = Clock()
+    options = flags.options_from(args, BenchOptions)
     table = table_of(options)
     cluster, watchdog = join_job(options)
     with watchdog:

@@ -33,7 +33,8 @@ def run(typed: argparse.Namespace) -> int:
     args = flags.options_from(typed, DemoOptions)
     ensure_horovod()
     name, source = demo_source()
-    data_dir, log_dir = args.dir / name / "data", args.dir / name / "run"
+    data_dir = args.dir / name / "data"
+    log_dir = args.dir / name / "run"
     prepare(source, data_dir, [28])
     ranks = 1 if args.device != "cpu" and nvidia_gpu_count() == 1 else 2
     where = [f"--data_dir={data_dir}", f"--log_dir={log_dir}", f"--device={args.device}"]

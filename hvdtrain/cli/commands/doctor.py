@@ -45,7 +45,8 @@ def run(typed: argparse.Namespace) -> int:
     listed = where.list_hosts(args)
     answers = where.surveyor(transport)(listed)
     facts = {name: answer for name, answer in answers.items() if isinstance(answer, Facts)}
-    problems, warnings = list(checkup.host_problems(answers)), list(checkup.host_warnings(facts))
+    problems = list(checkup.host_problems(answers))
+    warnings = list(checkup.host_warnings(facts))
     report: dict[str, Any] = {"ranks": [], "allreduce": None, "nccl_transport": None, "nccl_warning": None}
     if not problems:
         try:

@@ -87,7 +87,8 @@ def _start(args: LaunchOptions, options: TrainOptions, transport: Transport) -> 
     use_gpus = options.device != "cpu" and not options.share_gpu
     roster = Roster(lambda: where.list_hosts(args), survey, args.np, args.min_np, use_gpus)
     hosts = roster.guess() if args.dry_run else roster.choose()
-    log_dir, name = preflight.log_dir_of(options, rank_count(hosts)), options.clear_once or secrets.token_hex(4)
+    log_dir = preflight.log_dir_of(options, rank_count(hosts))
+    name = options.clear_once or secrets.token_hex(4)
     program = _program(args.flags, log_dir) + _clear_once(options, name)
     program += ["--replicate_checkpoints"] if args.min_np else []
 

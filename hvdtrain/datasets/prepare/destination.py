@@ -35,7 +35,8 @@ def new_set_folder(dest: Path) -> Path:
 
 
 def finished_set(dest: Path, signature: str) -> Manifest | None:
-    manifest, interrupted = load_manifest(dest), load_manifest(dest / UNFINISHED_NAME)
+    manifest = load_manifest(dest)
+    interrupted = load_manifest(dest / UNFINISHED_NAME)
     if not manifest or manifest.signature != signature:
         return None
     try:
@@ -52,7 +53,8 @@ def finished_set(dest: Path, signature: str) -> Manifest | None:
 def check(dest: Path, planned: Manifest, overwrite: bool, expected_bytes: int) -> None:
     """Refuses before anything is changed. Others' files are never touched."""
     spool = dest / UNFINISHED_NAME
-    finished, interrupted = load_manifest(dest), load_manifest(spool)
+    finished = load_manifest(dest)
+    interrupted = load_manifest(spool)
     ours = {size for manifest in (finished, interrupted) if manifest for size in manifest.sizes}
     refuse_to_replace(dest, finished, planned, overwrite, ours)
     if interrupted != planned or not built_set(dest):

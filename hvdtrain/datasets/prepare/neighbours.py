@@ -21,7 +21,8 @@ def near_pairs(thumbnails: np.ndarray, rows: np.ndarray, among: np.ndarray, tole
 
     The closest come first. A row gets at most one partner a round.
     """
-    pairs, distances = [], []
+    pairs = []
+    distances = []
     for number, width in enumerate(_CELL_WIDTHS):
         keys = _keys(thumbnails, number, width)
         queries, references = (own[np.argsort(keys[own], kind="stable")] for own in (rows, among))

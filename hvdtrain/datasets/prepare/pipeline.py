@@ -262,7 +262,8 @@ def _write_shards(
     index: Index,
 ) -> None:
     """`index` has all but the splits."""
-    tasks, owners = [], []
+    tasks = []
+    owners = []
     for split, extents in splits.items():
         total = min(math.ceil(len(extents) / _RECORDS_A_SHARD), _MAX_SHARDS)
         for number, part in enumerate(np.array_split(extents, total)):

@@ -46,7 +46,8 @@ def build_and_upload(
     workshop = cache_dir() / "preparing" / dest.local_name()
     with locked_folder(workshop, "Set HVDTRAIN_CACHE to a folder that can hold the set.", if_busy):
         _own_sizes(dest, planned, overwrite)  # a refusal leaves no lease in a folder of others
-        lease, built = Lease(dest, workshop), workshop / "set"
+        lease = Lease(dest, workshop)
+        built = workshop / "set"
         try:
             sizes = _own_sizes(dest, planned, overwrite)
             manifest = _built_before(built, planned, overwrite) or build(built)

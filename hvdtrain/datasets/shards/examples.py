@@ -22,7 +22,8 @@ _POOL = descriptor_pool.DescriptorPool()
 _POOL.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
 _Message: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Example"))
 # With no image/class/label, so that no reader takes a combination for a class.
-LABEL_SET, LABELS = "image/class/label_set", "image/class/labels"
+LABEL_SET = "image/class/label_set"
+LABELS = "image/class/labels"
 
 
 class Example(NamedTuple):
@@ -46,13 +47,15 @@ def parse_example(payload: bytes) -> Example:
                 return values[0]
         return None
 
-    image, label = first("bytes", "image/encoded", "image"), first("ints", "image/class/label", "label", LABEL_SET)
+    image = first("bytes", "image/encoded", "image")
+    label = first("ints", "image/class/label", "label", LABEL_SET)
     if image is None or label is None:
         raise ValueError(
             "the record needs an image and an integer label (image/encoded and image/class/label, or image and "
             f"label), but its keys are {', '.join(sorted(features)) or 'none'}"
         )
-    synset, name = first("bytes", "image/class/synset"), first("bytes", "image/filename", "file_name", "id")
+    synset = first("bytes", "image/class/synset")
+    name = first("bytes", "image/filename", "file_name", "id")
     labels = tuple(features[LABELS].ints.value) if LABEL_SET in features and LABELS in features else None
     return Example(image, label, _text(synset), _text(name), labels)
 

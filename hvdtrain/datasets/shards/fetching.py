@@ -69,7 +69,8 @@ class FetchedFolder(ShardFolder):
             require_existing(path)
         descriptions = [name for name in listed if any(fnmatch.fnmatchcase(name, it) for it in _DESCRIPTIONS)]
         self._objects = {name: listed[name] for name in sorted([*descriptions, *filter(is_shard, listed)])}
-        self.path, self.local = path, self._cache(path, stage_dir)
+        self.path = path
+        self.local = self._cache(path, stage_dir)
         self.fetch = Fetcher(path, self.local, self._objects)
         in_parallel(self.file, descriptions)
         self._recognise(list(self._objects))

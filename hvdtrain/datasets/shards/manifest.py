@@ -45,7 +45,8 @@ def load_manifest(folder: Path) -> Manifest | None:
     path = folder / MANIFEST_NAME
     try:
         document = json.loads(path.read_bytes())
-        version, _ = document["version"], document["source_layout"]
+        version = document["version"]
+        _ = document["source_layout"]
         if version not in range(1, MANIFEST_VERSION + 1):
             raise InputError(
                 f"{path}: has version {version}, and this hvdtrain reads up to {MANIFEST_VERSION}. Upgrade hvdtrain."

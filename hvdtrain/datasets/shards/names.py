@@ -8,7 +8,8 @@ from typing import TypeVar
 from hvdtrain.datasets.paths import some_of
 from hvdtrain.errors import InputError
 
-TRAIN, VALIDATION = "train", "validation"
+TRAIN = "train"
+VALIDATION = "validation"
 # In order of preference: `test` stands in only where there is no validation split.
 SPLIT_SPELLINGS = {TRAIN: ("train", "training"), VALIDATION: ("validation", "val", "valid", "test")}
 SPLIT_WORDS = "|".join(word for words in SPLIT_SPELLINGS.values() for word in words)

@@ -82,7 +82,8 @@ class Split:
 
     def addresses(self, indices: np.ndarray) -> np.ndarray:
         """What `reader` needs to find these records."""
-        rows, shards = self._rows[indices], np.searchsorted(self._shard_ends, indices, side="right")
+        rows = self._rows[indices]
+        shards = np.searchsorted(self._shard_ends, indices, side="right")
         return np.stack([shards, *(rows[name].astype(np.int64) for name in ADDRESS_FIELDS)], axis=1)
 
     def source_name(self, index: int) -> str:

@@ -105,7 +105,8 @@ def _about_listed_names(source: Source) -> Iterator[Concern]:
 
 
 def _about_splits(source: Source) -> Iterator[Concern]:
-    train, validation = source.splits[TRAIN], source.splits[VALIDATION]
+    train = source.splits[TRAIN]
+    validation = source.splits[VALIDATION]
     trained = {label for sample in train for label in source.classes_of(sample)}
     unknown = [own for own in map(source.classes_of, validation) if own and trained.isdisjoint(own)]
     if 2 * len(unknown) > len(validation):

@@ -73,7 +73,8 @@ def from_numbers(
     base = label_base or 0
     limit = len(class_names) or MAX_CLASSES
     labelled: dict[str, list[Sample]] = {}
-    left_out, seen = [], []
+    left_out = []
+    seen = []
     for split, samples in splits.items():
         labelled[split] = [sample._replace(label=sample.label - base) for sample in samples if sample.label >= 0]
         if unlabelled := [sample.file for sample in samples if sample.label < 0]:

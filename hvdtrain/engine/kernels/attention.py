@@ -86,7 +86,8 @@ def fused_attention(
 ) -> tuple[tf.Tensor, Callable[[tf.Tensor], list[tf.Tensor]]]:
     """All are (batch, tokens, heads, width), and so is the result."""
     batch, tokens, heads, _ = queries.shape
-    like_queries, log_sums = tf.TensorSpec(queries.shape, queries.dtype), tf.TensorSpec([batch, heads, tokens])
+    like_queries = tf.TensorSpec(queries.shape, queries.dtype)
+    log_sums = tf.TensorSpec([batch, heads, tokens])
     inputs = [queries, keys, values]
     outputs, statistics = _call("__cudnn$fmhaSoftmax", _FORWARD_PRODUCTS, inputs, [like_queries, log_sums])
 
@@ -123,7 +124,8 @@ def _module(target: str, settings: str, operands: Sequence[tf.Tensor], results: 
     def layouts(orders: list[list[int]]) -> str:
         return ", ".join(f"dense<{order}> : tensor<{len(order)}xindex>" for order in orders)
 
-    given, returned = [type_of(it) for it in operands], [type_of(it) for it in results]
+    given = [type_of(it) for it in operands]
+    returned = [type_of(it) for it in results]
     is_turned = [it.shape.rank == 4 for it in results]
     raw = [*map(type_of, results, is_turned), "tensor<0xui8>"]
     turns = "\n".join(

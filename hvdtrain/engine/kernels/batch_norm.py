@@ -59,14 +59,16 @@ def _synchronised_batch_norm(
 ) -> tf.Tensor:
     if not (training and layer.trainable):
         return keras.layers.BatchNormalization.call(layer, inputs, training=False)
-    x, channels = tf.cast(inputs, tf.float32), inputs.shape[-1]
+    x = tf.cast(inputs, tf.float32)
+    channels = inputs.shape[-1]
     rows = tf.reshape(x, [-1, channels])
     own = [tf.reduce_sum(rows, 0), tf.reduce_sum(rows * rows, 0), tf.cast(tf.shape(rows)[:1], tf.float32)]
     sums, squares, count = tf.split(total(tf.concat(own, 0)), [channels, channels, 1])
     mean = sums / count
     variance = tf.maximum(squares / count - mean * mean, 0)
     _move_statistics(layer, mean, variance * count / tf.maximum(count - 1, 1))
-    offset, scale = layer.beta.value if layer.center else None, layer.gamma.value if layer.scale else None
+    offset = layer.beta.value if layer.center else None
+    scale = layer.gamma.value if layer.scale else None
     return tf.cast(tf.nn.batch_normalization(x, mean, variance, offset, scale, layer.epsilon), inputs.dtype)
 
 

@@ -37,7 +37,9 @@ def _pointwise(inputs: tf.Tensor, kernel: keras.Variable | tf.Tensor) -> tf.Tens
 def _patchwise(inputs: tf.Tensor, kernel: keras.Variable) -> tf.Tensor:
     """For a ViT's 16x16 patches, oneDNN's gradient of the kernel takes longer than all the rest of the step."""
     height, width, channels, filters = kernel.shape
-    count, rows, columns = tf.shape(inputs)[0], tf.shape(inputs)[1] // height, tf.shape(inputs)[2] // width
+    count = tf.shape(inputs)[0]
+    rows = tf.shape(inputs)[1] // height
+    columns = tf.shape(inputs)[2] // width
     lines = tf.reshape(inputs[:, : rows * height, : columns * width], [count * rows, height, columns, width * channels])
     patches = tf.reshape(tf.transpose(lines, [0, 2, 1, 3]), [count, rows, columns, height * width * channels])
     return _pointwise(patches, tf.reshape(kernel, [1, 1, -1, filters]))
@@ -72,7 +74,8 @@ def _is_tiny(images: tf.Tensor) -> tf.Tensor:
 def _pixel_by_pixel(inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """A matrix for each pair of pixels, so no work goes into padding. With AVX2 alone, oneDNN has only reference code
     for images that are smaller than the kernel, and takes a hundred times as long."""
-    (count, height, width, _), (channels, filters) = tf.unstack(tf.shape(inputs)), kernel.shape[2:]
+    (count, height, width, _) = tf.unstack(tf.shape(inputs))
+    (channels, filters) = kernel.shape[2:]
     pixels = height * width
     down, across = (tf.one_hot(it - it[:, None] + 1, 3) for it in (tf.range(pixels) // width, tf.range(pixels) % width))
     taps = tf.reshape(down[..., None] * across[..., None, :], [-1, 9])

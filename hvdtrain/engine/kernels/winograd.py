@@ -31,7 +31,8 @@ def convolve(images: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
 
 
 def gradients(images: tf.Tensor, kernel: tf.Tensor, upstream: tf.Tensor) -> list[tf.Tensor]:
-    patches, tiles = _transform(_OF_PATCH, _cut(images, margin=1)), _transform(_OF_TILE, _cut(upstream, margin=0))
+    patches = _transform(_OF_PATCH, _cut(images, margin=1))
+    tiles = _transform(_OF_TILE, _cut(upstream, margin=0))
     of_kernel = _transform(_OF_KERNEL.T, tf.matmul(patches, tiles, transpose_a=True))
     # This is a convolution with the kernel turned round. Turning the patches and tiles instead costs nothing.
     turned = _transform(_OF_PATCH[:, ::-1], _cut(upstream, margin=1))
@@ -50,14 +51,16 @@ def _transform(matrix: np.ndarray, stack: tf.Tensor) -> tf.Tensor:
 def _cut(images: tf.Tensor, margin: int) -> tf.Tensor:
     _, height, width, _ = tf.unstack(tf.shape(images))
     padded = tf.pad(images, [[0, 0], [margin, margin + -height % _TILE], [margin, margin + -width % _TILE], [0, 0]])
-    places, side = _numbered(tf.shape(padded)[:3]), _TILE + 2 * margin
+    places = _numbered(tf.shape(padded)[:3])
+    side = _TILE + 2 * margin
     corners = tf.reshape(places[:, :height:_TILE, :width:_TILE], [1, -1])
     return tf.gather(tf.reshape(padded, [-1, images.shape[-1]]), tf.reshape(places[0, :side, :side], [-1, 1]) + corners)
 
 
 def _paste(tiles: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     count, height, width, _ = tf.unstack(tf.shape(like))
-    down, across = -(-height // _TILE), -(-width // _TILE)
+    down = -(-height // _TILE)
+    across = -(-width // _TILE)
     places = tf.batch_to_space(_numbered([_TILE**2 * count, down, across]), [_TILE, _TILE], [[0, 0], [0, 0]])
     pasted = tf.gather(tf.reshape(tiles, [-1, tiles.shape[-1]]), places[:, :height, :width])
     pasted.set_shape((*like.shape[:3], tiles.shape[-1]))

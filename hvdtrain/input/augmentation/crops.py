@@ -8,7 +8,8 @@ from hvdtrain.strategy.table import Phase
 
 _ATTEMPTS = 10
 CROP_DRAWS = 2 * _ATTEMPTS + 3
-LEFT_RIGHT, UPSIDE_DOWN = 1, 2
+LEFT_RIGHT = 1
+UPSIDE_DOWN = 2
 
 Column = TypeVar("Column")
 
@@ -42,7 +43,8 @@ def random_windows(sizes: np.ndarray, phase: Phase, draws: np.ndarray) -> np.nda
 
 def _on_image(sizes: np.ndarray, phase: Phase, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """As torchvision draws: a uniform area and a log-uniform aspect, until the window fits."""
-    image_height, image_width = sizes[:, :1].astype(float), sizes[:, 1:].astype(float)
+    image_height = sizes[:, :1].astype(float)
+    image_width = sizes[:, 1:].astype(float)
     narrowest, widest = np.array(phase.crop_aspect) * phase.image_size[1] / phase.image_size[0]
     smallest, largest = phase.crop_area
     area = image_height * image_width * (smallest + (largest - smallest) * draws[:, :_ATTEMPTS])
@@ -58,14 +60,17 @@ def _on_image(sizes: np.ndarray, phase: Phase, draws: np.ndarray) -> tuple[np.nd
 def _on_square(sizes: np.ndarray, phase: Phase, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """As TensorFlow's sample_distorted_bounding_box draws: a uniform aspect, then a uniform height among those that
     fit. The square is then stretched over the image, so the crop is squashed as `eval.crop: squash` squashes."""
-    (narrowest, widest), (smallest, largest) = phase.crop_aspect, phase.crop_area
+    (narrowest, widest) = phase.crop_aspect
+    (smallest, largest) = phase.crop_area
     narrowest, widest = np.clip([narrowest, widest], smallest, 1 / smallest)  # beyond these, no window fits
     aspect = narrowest + (widest - narrowest) * draws[:, 0]
-    lowest, highest = np.sqrt(smallest / aspect), np.minimum(np.sqrt(largest / aspect), np.minimum(1, 1 / aspect))
+    lowest = np.sqrt(smallest / aspect)
+    highest = np.minimum(np.sqrt(largest / aspect), np.minimum(1, 1 / aspect))
     height = lowest + (highest - lowest) * draws[:, 1]
     return (sizes * np.stack([height, height * aspect], axis=1)).round().clip(1, sizes), draws[:, -3:-1]
 
 
 def random_flips(phase: Phase, draws: np.ndarray, vertical_draws: np.ndarray) -> np.ndarray:
-    left_right, upside_down = (draws[:, -1] < 0.5) & phase.flip, (vertical_draws < 0.5) & phase.flip_vertical
+    left_right = (draws[:, -1] < 0.5) & phase.flip
+    upside_down = (vertical_draws < 0.5) & phase.flip_vertical
     return LEFT_RIGHT * left_right + UPSIDE_DOWN * upside_down

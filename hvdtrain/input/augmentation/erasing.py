@@ -10,7 +10,9 @@ from hvdtrain.input.randomness import key, random_bytes
 
 _ATTEMPTS = 10
 ERASING_DRAWS = 4 + 2 * _ATTEMPTS
-_SMALLEST_AREA, _LARGEST_AREA, _FLATTEST = 0.02, 1 / 3, 0.3
+_SMALLEST_AREA = 0.02
+_LARGEST_AREA = 1 / 3
+_FLATTEST = 0.3
 _IMAGENET_STD = (58.395, 57.12, 57.375)
 # Turns a uniform byte into a pixel that is standard normal once normalised, as far as 0-255 reaches.
 NOISE = np.rint(IMAGENET_MEAN + np.outer([NormalDist().inv_cdf((it + 0.5) / 256) for it in range(256)], _IMAGENET_STD))
@@ -39,8 +41,10 @@ def random_box(image_height: int, image_width: int, draws: list[float]) -> tuple
     for size, shape in zip(attempts[::2], attempts[1::2], strict=True):
         area = image_height * image_width * (_SMALLEST_AREA + (_LARGEST_AREA - _SMALLEST_AREA) * size)
         aspect = _FLATTEST ** (1 - 2 * shape)
-        height, width = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        height = round(math.sqrt(area * aspect))
+        width = round(math.sqrt(area / aspect))
         if height < image_height and width < image_width:
-            top, left = int(down * (image_height - height + 1)), int(across * (image_width - width + 1))
+            top = int(down * (image_height - height + 1))
+            left = int(across * (image_width - width + 1))
             return (top, left, height, width) if height and width else None
     return None

@@ -30,7 +30,8 @@ def draw_mix(phase: Phase, mix_key: np.uint64) -> Mix:
         share = _beta(phase.mixup, draws[3:])
         return Mix(share, share)
     size = np.array(phase.image_size)
-    centre, reach = draws[1:3] * size, size * math.sqrt(1 - _beta(phase.cutmix, draws[3:])) / 2
+    centre = draws[1:3] * size
+    reach = size * math.sqrt(1 - _beta(phase.cutmix, draws[3:])) / 2
     first, last = np.clip([centre - reach, centre + reach], 0, size).round()
     return Mix(1 - (last - first).prod() / size.prod(), 1, *first, *last)
 

@@ -23,7 +23,9 @@ def look_up(image: np.ndarray, table: np.ndarray) -> np.ndarray:
 
 
 def autocontrast(image: np.ndarray) -> np.ndarray:
-    darkest, brightest = image.min(axis=0).min(axis=0), image.max(axis=0).max(axis=0)  # far quicker than both at once
+    # far quicker than both at once
+    darkest = image.min(axis=0).min(axis=0)
+    brightest = image.max(axis=0).max(axis=0)
     scale = 255 / (brightest - darkest).clip(1)
     return look_up(image, np.where(brightest > darkest, _LEVELS[:, None] * scale - darkest * scale, _LEVELS[:, None]))
 
@@ -56,7 +58,8 @@ def saturation(image: np.ndarray, factor: float) -> np.ndarray:
 def sharpness(image: np.ndarray, factor: float) -> np.ndarray:
     blurred_share = (1 - factor) * 9 / 13  # Pillow's smoothing is a 3x3 box with four more of the centre
     result = cv2.addWeighted(image, 1 - blurred_share, cv2.blur(image, (3, 3)), blurred_share, 0)
-    result[[0, -1]], result[:, [0, -1]] = image[[0, -1]], image[:, [0, -1]]
+    result[[0, -1]] = image[[0, -1]]
+    result[:, [0, -1]] = image[:, [0, -1]]
     return result
 
 
@@ -82,7 +85,8 @@ def affine(
 ) -> np.ndarray:
     """Output (x, y) reads input (ax + by + c, dx + ey + f), both measured from the centre."""
     height, width, _ = image.shape
-    x, y = (width - 1) / 2, (height - 1) / 2
+    x = (width - 1) / 2
+    y = (height - 1) / 2
     matrix = np.array([[a, b, c + x - a * x - b * y], [d, e, f + y - d * x - e * y]])
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     if (a, b, d, e) == (1, 0, 0, 1):

@@ -79,9 +79,11 @@ INCREASING = {
 def drawn_operations(settings: RandAugment, draws: list[float]) -> list[tuple[Operation, float]]:
     """With their strengths. `draws` has each layer's choice and sign, and then each layer's chance and noise."""
     operations = list((INCREASING if settings.increasing else ORIGINAL).values())
-    half, drawn = 2 * settings.layers, []
+    half = 2 * settings.layers
+    drawn = []
     for at in range(0, half, 2):
-        (choice, sign), (chance, noise) = draws[at : at + 2], draws[half + at : half + at + 2]
+        (choice, sign) = draws[at : at + 2]
+        (chance, noise) = draws[half + at : half + at + 2]
         if chance < settings.probability:
             magnitude = settings.magnitude + settings.magnitude_std * _NORMAL.inv_cdf(noise)
             strength = min(max(magnitude / settings.highest_magnitude, 0), 1)

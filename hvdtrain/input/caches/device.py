@@ -23,7 +23,8 @@ _IMAGES_CHECKED = 16
 
 class DeviceCache:
     def __init__(self, pixels: np.ndarray, slots: Slots, longest_side: int) -> None:
-        self.slots, self._longest_side = slots, longest_side
+        self.slots = slots
+        self._longest_side = longest_side
         self._pixels = tf.identity(pixels.reshape(-1, 3))
         self._taps: dict[tuple[int, int], tuple[tf.Tensor, tf.Tensor]] = {}
         self._crop = compiled(_crop_and_resize, "crop")
@@ -54,9 +55,11 @@ class DeviceCache:
     def agrees_with_host(self, split: Split, size: tuple[int, int]) -> bool:
         """Another build of OpenCV may round in another way."""
         indices = np.arange(_IMAGES_CHECKED) % split.count
-        sizes, flips = split.sizes[indices], np.arange(_IMAGES_CHECKED) % 4
+        sizes = split.sizes[indices]
+        flips = np.arange(_IMAGES_CHECKED) % 4
         extents = (sizes * np.linspace(0.2, 1, _IMAGES_CHECKED)[:, None]).astype(int).clip(1)
-        windows, shrinks = np.hstack([sizes - extents, extents]), shrinks_for(extents, size)
+        windows = np.hstack([sizes - extents, extents])
+        shrinks = shrinks_for(extents, size)
         expected = np.empty((_IMAGES_CHECKED, *size, 3), np.uint8)
         for row, jpeg in enumerate(split.read(indices)):
             draw_crop(jpeg, windows[row].tolist(), int(shrinks[row]), int(flips[row]), expected[row])
@@ -93,7 +96,8 @@ def _crop_and_resize(pixels: tf.Tensor, crops: tf.Tensor, row_taps: tf.Tensor, c
     top, left, height, width = (side // crop.shrink for side in crop.window)
     stride = (crop.image_width + crop.shrink - 1) // crop.shrink
     corner = crop.offset // 3 + top * stride + left
-    rows, columns = tf.gather(row_taps, height)[:, :, None], tf.gather(column_taps, width)[:, None]
+    rows = tf.gather(row_taps, height)[:, :, None]
+    columns = tf.gather(column_taps, width)[:, None]
     flips = crop.flips[:, None, None, None]
     rows = tf.where(flips & UPSIDE_DOWN > 0, tf.reverse(rows, [1]), rows)
     columns = tf.where(flips & LEFT_RIGHT > 0, tf.reverse(columns, [2]), columns)

@@ -17,7 +17,8 @@ class HostCache:
     with system calls, not mapped: page tables for all of ImageNet would cost each worker 250 MB."""
 
     def __init__(self, file: SharedFile, slot_count: int) -> None:
-        self.file, self._start = file, slot_count
+        self.file = file
+        self._start = slot_count
         os.posix_fallocate(file.descriptor, 0, slot_count)
         self._is_filled = np.frombuffer(mmap.mmap(file.descriptor, slot_count), bool)
 
@@ -45,5 +46,6 @@ def _reads(crop: Crop[np.ndarray]) -> np.ndarray:
     """From each window's first byte to its last."""
     top, left, height, width = np.array(crop.window) // crop.shrink
     stride = 3 * -(-crop.image_width // crop.shrink)
-    start, length = crop.offset + top * stride + 3 * left, (height - 1) * stride + 3 * width
+    start = crop.offset + top * stride + 3 * left
+    length = (height - 1) * stride + 3 * width
     return np.column_stack([start, length, height, width, stride, crop.flips])

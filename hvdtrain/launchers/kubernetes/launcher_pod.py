@@ -56,7 +56,8 @@ def run(launch_flags: Sequence[str], host_wait: float) -> int:
 
 
 def _wait_for_workers(workers: Sequence[str], seconds: float, orders: Orders) -> list[str | Refusal]:
-    deadline, told = time.monotonic() + seconds, False
+    deadline = time.monotonic() + seconds
+    told = False
     while True:
         answers = _identities(workers)
         absent = [answer.reason for answer in answers if isinstance(answer, Refusal)]

@@ -65,7 +65,8 @@ class MpiJob:
     launch_flags: Sequence[str]
 
     def to_yaml(self) -> str:
-        yaml, text = YAML(), io.StringIO()
+        yaml = YAML()
+        text = io.StringIO()
         yaml.width = 2**20
         yaml.dump(_as_text_for_kubectl(self._manifest()), text)
         return text.getvalue()
@@ -105,7 +106,8 @@ def submit(job: MpiJob) -> None:
     except FileNotFoundError as error:
         raise InputError("there is no kubectl on PATH. Install it, or add --script FILE.") from error
     if result.returncode:
-        reason, advice = result.stderr.decode(errors="replace").strip(), "--dry_run shows the manifest."
+        reason = result.stderr.decode(errors="replace").strip()
+        advice = "--dry_run shows the manifest."
         if "AlreadyExists" in reason:
             advice = f"Once that job has ended, `{kubectl(job, 'delete mpijob')}` makes way for this one."
         elif "no matches for kind" in reason or "unknown field" in reason:

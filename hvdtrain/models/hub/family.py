@@ -107,7 +107,8 @@ class Family:
         name = _WRAPPERS.sub("", name).replace(".in_proj_", ".in_proj.")  # as torch's own attention names its layer
         layer, _, kind = name.rpartition(".")
         if kind not in _NORM_KINDS:  # a bare parameter, which is a layer's kernel here
-            layer, kind = name, "weight"
+            layer = name
+            kind = "weight"
         for pattern, template in self.layers.items():
             if match := re.fullmatch(pattern, layer):
                 from_zero = set(match.re.groupindex.values())

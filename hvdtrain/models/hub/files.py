@@ -30,7 +30,8 @@ class ModelFiles:
 
     def __init__(self, source: str) -> None:
         path = user_path(source)
-        self._source, self._is_local = source, path.exists()
+        self._source = source
+        self._is_local = path.exists()
         self._weights = path / WEIGHTS_FILE if path.is_dir() else path
         if not self._is_local and (path.suffix == ".safetensors" or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)):
             raise InputError("is neither a file, a folder, `keras` nor a Hugging Face OWNER/NAME.")

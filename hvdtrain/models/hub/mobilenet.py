@@ -38,7 +38,8 @@ def _transformers_layers() -> Iterator[tuple[str, str]]:
 
 
 def _identify(tensors: Tensors, config: Config) -> Found:
-    is_googles, last_channels = config.is_transformers, STAGES[-1][1]
+    is_googles = config.is_transformers
+    last_channels = STAGES[-1][1]
     alpha = shape_of(tensors, f"stage{len(STAGES)}_block1_project_bn/gamma", 1)[0] / last_channels
     options = {
         "alpha": config.settings.get("depth_multiplier", alpha),

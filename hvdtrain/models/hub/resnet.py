@@ -19,7 +19,8 @@ _HIDDEN_SIZES = ([64, 128, 256, 512], [256, 512, 1024, 2048])  # without and wit
 
 
 def _identify(tensors: Tensors, config: Config) -> Found:
-    blocks, bottleneck = tuple(blocks_by_stage(tensors)), any("_conv3/" in name for name in tensors)
+    blocks = tuple(blocks_by_stage(tensors))
+    bottleneck = any("_conv3/" in name for name in tensors)
     for name, resnet in _IMAGENET_RESNETS.items():
         if (resnet.blocks, resnet.bottleneck) == (blocks, bottleneck):
             shown = {

@@ -20,7 +20,8 @@ _TIMMS_BLOCK = r"blocks\.(?P<b>\d+)\."
 _TORCHVISIONS_BLOCK = r"encoder\.layers\.encoder_layer_(?P<b>\d+)\."
 _BLOCK = _ROOT + r"(?:encoder\.layer|layers)\.(?P<b>\d+)\."  # transformers 5 has the second name
 _TRANSFORMERS_HEADS = 12  # its default
-_POSITIONS, _TOKEN = "stem_position_embedding/kernel", "stem_class_token/kernel"
+_POSITIONS = "stem_position_embedding/kernel"
+_TOKEN = "stem_class_token/kernel"
 
 
 def _implied(names: Collection[str], tensors: Tensors) -> dict[str, Any]:
@@ -37,7 +38,8 @@ def _implied(names: Collection[str], tensors: Tensors) -> dict[str, Any]:
 
 
 def _identify(tensors: Tensors, config: Config) -> Found:
-    is_transformers, has_layer_scale = "block1_query/kernel" in tensors, "block1_mlp_layer_scale/kernel" in tensors
+    is_transformers = "block1_query/kernel" in tensors
+    has_layer_scale = "block1_mlp_layer_scale/kernel" in tensors
     patch, _, _, width = shape_of(tensors, "stem_conv/kernel", 4)
     stored_positions = shape_of(tensors, _POSITIONS, 3)[1]
     tensors = _with_positions_on_a_grid(_with_joined_qkv(tensors), width)
@@ -97,7 +99,8 @@ def _with_joined_qkv(tensors: Tensors) -> Tensors:
 
 def _with_positions_on_a_grid(tensors: Tensors, width: int) -> Tensors:
     """The class token's position, where it has one, is added to the token."""
-    stored, token_shape = shape_of(tensors, _POSITIONS, 3), shape_of(tensors, _TOKEN, 3)
+    stored = shape_of(tensors, _POSITIONS, 3)
+    token_shape = shape_of(tensors, _TOKEN, 3)
     grid = math.isqrt(stored[1])
     if stored not in ((1, grid**2, width), (1, grid**2 + 1, width)) or token_shape != (1, 1, width):
         raise InputError(f"its position embedding of shape {stored} is not that of a square and one class token.")

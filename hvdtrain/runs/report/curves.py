@@ -99,7 +99,8 @@ def _drawn(title: str, chart: Chart, lines: list[Line], runs: Sequence[RecordedR
             drawn[number] = Curve(x / unit, y, line.colour, line.series.kind == "eval", name=line.id or None)
     if not drawn:
         return None
-    lines, curves = [lines[number] for number in drawn], list(drawn.values())
+    lines = [lines[number] for number in drawn]
+    curves = list(drawn.values())
     scale = _scale(chart, lines, curves)
     phases = [run.phases(axis) for run in runs]
     # Only phases that are true of every run. One that has ended early has the start of the others'.
@@ -127,7 +128,8 @@ def _points(line: Line, axis: str) -> tuple[np.ndarray, np.ndarray]:
     if line.series.keys == ("lr",):
         return line.run.rates(axis)
     records = line.run.of_kind(line.series.kind)
-    x, y = [it[AXES[axis]] for it in records], [value_of(it, line.series.keys) for it in records]
+    x = [it[AXES[axis]] for it in records]
+    y = [value_of(it, line.series.keys) for it in records]
     return np.array(x, float), np.array(y, float)
 
 

@@ -22,7 +22,9 @@ from hvdtrain.terminal import duration
 def dawnbench_tsv(run: RecordedRun) -> str:
     lines = ["epoch\thours\ttop1Accuracy\ttop5Accuracy"]
     for record in run.of_kind("eval"):
-        hours, top1, top5 = record["seconds"] / 3600, 100 * record["top1"], 100 * record["top5"]
+        hours = record["seconds"] / 3600
+        top1 = 100 * record["top1"]
+        top5 = 100 * record["top5"]
         lines.append(f"{record['epoch']:.4g}\t{hours:.6f}\t{top1:.3f}\t{top5:.3f}")
     return "\n".join(lines) + "\n"
 

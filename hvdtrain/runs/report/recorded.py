@@ -35,7 +35,10 @@ class RecordedRun:
 
     @classmethod
     def read(cls, path: Path) -> "RecordedRun":
-        folder, summary, table, plan = RunFolder(path), run_status(path), None, None
+        folder = RunFolder(path)
+        summary = run_status(path)
+        table = None
+        plan = None
         with suppress(OSError, ValueError, LookupError, InputError):  # the logs alone still make a page
             table = stored_table(json.loads(folder.table.read_bytes()))
             plan = Plan(table, summary.get("train_images") or _train_images_of_older_run(folder, table))
@@ -68,13 +71,16 @@ class RecordedRun:
     def rates(self, axis: str) -> tuple[np.ndarray, np.ndarray]:
         """From the plan, since the log has few steps. Where a diverged run went on at other rates, or no plan can be
         made, the log has to do."""
-        logged, plan = self.of_kind("train"), self.plan
+        logged = self.of_kind("train")
+        plan = self.plan
         while logged and plan and self._is_as_planned(logged[-1]):
             logged.pop()
-        x, y = [record[AXES[axis]] for record in logged], [record["lr"] for record in logged]
+        x = [record[AXES[axis]] for record in logged]
+        y = [record["lr"] for record in logged]
         if plan:
             steps = [it for it in steps_to_draw(plan, self._steps_done) if not logged or it > logged[-1]["step"]]
-            x, y = [*x, *self._places(steps, axis)], [*y, *(plan.at(step).lr for step in steps)]
+            x = [*x, *self._places(steps, axis)]
+            y = [*y, *(plan.at(step).lr for step in steps)]
         return np.array(x, float), np.array(y, float)
 
     def _is_as_planned(self, record: Record) -> bool:
@@ -85,7 +91,8 @@ class RecordedRun:
     def _timings(self) -> list[tuple[int, float]]:
         """The steps done at known times. A step's record is written once it is done."""
         known = [(record["step"] + (record["kind"] == "train"), record["seconds"]) for record in self.records]
-        step, seconds = self.summary.get("checkpoint_step") or 0, (self.summary.get("clock") or {}).get("total", 0)
+        step = self.summary.get("checkpoint_step") or 0
+        seconds = (self.summary.get("clock") or {}).get("total", 0)
         return [*known, (step, seconds)] if known and step > known[-1][0] and seconds > known[-1][1] else known
 
     @property
@@ -99,9 +106,11 @@ class RecordedRun:
             return [self.plan.epochs_after(steps) for steps in steps_done]
         phases = self.plan.phases
         costs = [(it.end_step - it.start_step) * it.global_batch * math.prod(it.settings.image_size) for it in phases]
-        borders, work = [0, *(phase.end_step for phase in phases)], np.cumsum([0.0, *costs])
+        borders = [0, *(phase.end_step for phase in phases)]
+        work = np.cumsum([0.0, *costs])
         known_steps, known_seconds = zip(*self._timings, strict=True)
-        wanted, known = np.interp(steps_done, borders, work), np.interp(known_steps, borders, work)
+        wanted = np.interp(steps_done, borders, work)
+        known = np.interp(known_steps, borders, work)
         return np.interp(wanted, known, known_seconds).tolist()
 
 

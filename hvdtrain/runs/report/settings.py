@@ -25,7 +25,8 @@ def settings_of(run: RecordedRun) -> dict[str, str]:
     if run.table is None:
         return {}
     values = run.table.to_json()
-    phases, last = values.pop("phases"), run.table.phases[-1].epoch[1]
+    phases = values.pop("phases")
+    last = run.table.phases[-1].epoch[1]
     found = {"--data_dir": str(run.summary.get("data_dir")), "epochs": _text(last), **dict(_flat(values))}
     for key in phases[0]:
         if key != "epoch":

@@ -101,7 +101,8 @@ def test_a_killed_run_leaves_no_workers_and_continues(ordered_tar, reference, tm
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
     with pytest.raises(InputError, match="is not fully prepared"):
         open_split(tmp_path, "16", "train")
-    stamp, stamps = first_chunk.stat().st_mtime_ns, []
+    stamp = first_chunk.stat().st_mtime_ns
+    stamps = []
 
     def run_tasks(function, tasks, on_done):
         results = list(map(function, tasks))
@@ -130,7 +131,8 @@ def test_a_run_stopped_among_the_shards_continues_or_starts_anew(ordered_tar, re
 def test_a_finished_set_is_left_alone_repaired_or_replaced_on_request(small_set, tmp_path):
     out = tmp_path / "out"
     prepare(small_set, out, [16])
-    whole, shard = read_files(out), out / "16" / "train-00000-of-00001"
+    whole = read_files(out)
+    shard = out / "16" / "train-00000-of-00001"
     stamp = shard.stat().st_mtime_ns
     prepare(small_set, out, [16])
     assert shard.stat().st_mtime_ns == stamp

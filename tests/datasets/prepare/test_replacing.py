@@ -35,7 +35,8 @@ def visible_files(folder):
 @pytest.mark.parametrize("overwrite", [True, False])
 def test_too_little_space_changes_nothing(source, out, monkeypatch, overwrite):
     (out / "8/train-00000-of-00001").unlink()
-    before, usage = read_files(out), shutil.disk_usage(out)._replace(free=1000)
+    before = read_files(out)
+    usage = shutil.disk_usage(out)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(InputError, match="MB are free"):
         prepare(source, out, [8, 16], overwrite=overwrite)
@@ -70,7 +71,8 @@ def test_a_killed_overwrite_leaves_the_earlier_set_and_continues(source, out, tm
 
 @pytest.mark.parametrize("moved", [0, 3, 7])
 def test_a_kill_while_the_new_set_moves_in_is_continued(source, out, tmp_path, monkeypatch, moved):
-    move, allowed = shutil.move, [True] * moved
+    move = shutil.move
+    allowed = [True] * moved
     prepare(source, tmp_path / "reference", [16, 24], seed=1)
     with monkeypatch.context() as patch, pytest.raises(IndexError):
         patch.setattr(shutil, "move", lambda *paths: allowed.pop() and move(*paths))

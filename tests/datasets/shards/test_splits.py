@@ -141,7 +141,8 @@ print(len(split.read(numpy.arange(split.count))), len([open(sys.executable) for 
 
 def test_threads_read_the_same_as_one(tmp_path):
     writers.inception(tmp_path)
-    split, order = open_split(tmp_path, "", "train"), np.random.default_rng(0).integers(0, 12, (64, 20))
+    split = open_split(tmp_path, "", "train")
+    order = np.random.default_rng(0).integers(0, 12, (64, 20))
     with ThreadPoolExecutor(8) as pool:
         assert [list(map(class_shown, jpegs)) for jpegs in pool.map(split.read, order)] == split.labels[order].tolist()
 

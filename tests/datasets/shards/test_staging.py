@@ -48,7 +48,8 @@ def test_staging_checks_the_space_first(data_dir, tmp_path, monkeypatch):
 
 
 def test_warming_reads_every_shard(data_dir):
-    shards, blocks = open_split(data_dir, "tfds", "train").shards, []
+    shards = open_split(data_dir, "tfds", "train").shards
+    blocks = []
     warm(shards, lambda: blocks.append(1))
     assert len(blocks) == len(shards)
     with pytest.raises(InputError, match="gone: cannot be read"):

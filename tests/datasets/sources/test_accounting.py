@@ -12,7 +12,8 @@ from hvdtrain.errors import InputError
 from tests.datasets.sources.truth import assert_read_rightly, image, offered_commands
 from tests.datasets.writers import class_shown, picture, tar_of, write_files, zip_of
 
-TRAIN, VALIDATION = "train", "validation"
+TRAIN = "train"
+VALIDATION = "validation"
 
 
 def folders(pattern, split, classes=("cat", "dog"), count=2):
@@ -140,7 +141,8 @@ def test_each_reading_comes_with_a_command_that_works(tmp_path, cli, refusal, pa
 
 def test_an_offered_prepare_keeps_the_other_flags(tmp_path, cli, refusal):
     splits = {"train.zip": zip_of(folders("x/{c}/{n}.jpg", TRAIN)), "val.zip": zip_of(folders("{c}/0.jpg", VALIDATION))}
-    source, out = write_files(tmp_path / "set", splits), tmp_path / "my out"
+    source = write_files(tmp_path / "set", splits)
+    out = tmp_path / "my out"
     (words,) = offered_commands(refusal("prepare", source, out, "--sizes", "8,9"))
     assert not out.exists()
     assert "4 train and 2 validation images in 8/, 9/" in cli(*words)

@@ -8,7 +8,8 @@ from hvdtrain.errors import InputError
 from tests.datasets.sources.truth import assert_read_rightly, image
 from tests.datasets.writers import tar_of, write_files
 
-TRAIN, VALIDATION = "train", "validation"
+TRAIN = "train"
+VALIDATION = "validation"
 THINGS = ("ant", "bee", "cow")
 NUMBERS = {name: number for number, name in enumerate(THINGS)}
 

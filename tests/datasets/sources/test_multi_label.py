@@ -141,7 +141,8 @@ def test_the_stored_sample_opens_and_its_records_never_pass_for_single_labels(tm
 @given(st.lists(st.sets(st.integers(0, 4)), min_size=1, max_size=12))
 def test_label_sets_agree_with_plain_python(images):
     combinations = sorted({tuple(sorted(it)) for it in images})
-    labels, sets = np.array([combinations.index(tuple(sorted(it))) for it in images]), LabelSets(combinations, 5)
+    labels = np.array([combinations.index(tuple(sorted(it))) for it in images])
+    sets = LabelSets(combinations, 5)
     counts = [sum(label in it for it in images) for label in range(5)]
     assert [set(row.nonzero()[0]) for row in sets.multi_hot(labels)] == images
     assert sets.counts(labels).tolist() == counts

@@ -79,7 +79,8 @@ class Builder:
     def list_for_each_split(self):
         self.maybe_number()
         draw = self.draw
-        pooled, pattern = draw.random() < 0.3, draw.choice(["{}.txt", "{}.csv", "meta/{}.txt", "my_{}.csv", None])
+        pooled = draw.random() < 0.3
+        pattern = draw.choice(["{}.txt", "{}.csv", "meta/{}.txt", "my_{}.csv", None])
         for split in self.splits:
             folder = "images" if pooled and pattern else self.folders[split]
             rows = self.add_images(split, folder, bool(pattern) and draw.random() < 0.5, reuse_names=not pooled)
@@ -89,7 +90,8 @@ class Builder:
 
     def one_table(self):
         self.maybe_number()
-        pooled, rows = self.draw.random() < 0.5, []
+        pooled = self.draw.random() < 0.5
+        rows = []
         for split in self.splits:
             folder = "images" if pooled else self.folders[split]
             prefix = self.draw.choice(["", f"{folder}/"])

@@ -13,7 +13,9 @@ def install(folder):
     from hvdtrain.runs.checkpoint_store import CheckpointStore
     from hvdtrain.training.stopping import StopRequests
 
-    wanted, add, calls = StopRequests.wanted, CheckpointStore.add, itertools.count()
+    wanted = StopRequests.wanted
+    add = CheckpointStore.add
+    calls = itertools.count()
 
     def wanted_slowly(self):
         if next(calls) > FREE_STEPS and (folder / "slow-steps").exists():
@@ -26,7 +28,8 @@ def install(folder):
             time.sleep(0.1)
         return add(self, *args, **kwargs)
 
-    StopRequests.wanted, CheckpointStore.add = wanted_slowly, add_when_allowed
+    StopRequests.wanted = wanted_slowly
+    CheckpointStore.add = add_when_allowed
 
 
 if "--log_samples" in " ".join(sys.orig_argv) and "launch" not in sys.orig_argv:

@@ -30,7 +30,9 @@ class MlflowServer:
     """The real one, on SQLite. It is read through its REST interface, as its own pages do."""
 
     def __init__(self, program, folder):
-        self._program, self._folder, self._process = program, folder, None
+        self._program = program
+        self._folder = folder
+        self._process = None
         self._port = free_port()
         self.address = f"http://127.0.0.1:{self._port}"
 
@@ -167,13 +169,16 @@ def _read_run(file):
 
 
 def _leveldb_records(data, block=32768, header=7):
-    at, pending = header, b""  # after W&B's own header, of the same length as a fragment's
+    # after W&B's own header, of the same length as a fragment's
+    at = header
+    pending = b""
     while at + header <= len(data):
         if (room := block - at % block) < header:
             at += room
             continue
         _, length, kind = struct.unpack_from("<IHB", data, at)
-        pending, at = pending + data[at + header : at + header + length], at + header + length
+        pending = pending + data[at + header : at + header + length]
+        at = at + header + length
         if kind in (1, 4):  # whole, or the last fragment
             yield pending
             pending = b""

@@ -25,7 +25,8 @@ def on_a_new_machine(log_dir):
 
 @pytest.mark.long
 def test_wandb_offline_has_one_run_across_a_failure_and_a_move(tiny_data, tmp_path):
-    flags, run = ("--tracker", "wandb", *PATIENT), tmp_path / "run"
+    flags = ("--tracker", "wandb", *PATIENT)
+    run = tmp_path / "run"
     train(small_table(), tiny_data, run, *flags, ranks=2, expect=1, faults=[{"do": "raise", "rank": 1, "step": 8}])
     (failed,) = offline_runs()
     assert failed["exit_code"] == 1 and "the planted fault" in failed["summary"]["result.error"]
@@ -56,7 +57,9 @@ def mlflow_server(tmp_path, monkeypatch):
 
 @pytest.mark.long
 def test_a_real_mlflow_server_has_one_run_across_a_kill_a_move_and_outages(mlflow_server, tiny_data, tmp_path):
-    server, flags, run = mlflow_server, ("--tracker", "mlflow", *PATIENT), tmp_path / "run"
+    server = mlflow_server
+    flags = ("--tracker", "mlflow", *PATIENT)
+    run = tmp_path / "run"
 
     def has_step(step):
         return step in dict(server.history("train/loss"))

@@ -191,7 +191,10 @@ def is_alive(process):
 
 @given(st.lists(st.booleans(), max_size=30))
 def test_whichever_calls_fail_no_point_is_lost_before_a_success_is_claimed(failures):
-    inbox, faults, taken, results = forwarder.Inbox(), iter(failures), set(), []
+    inbox = forwarder.Inbox()
+    faults = iter(failures)
+    taken = set()
+    results = []
     points = [Point("train", step, 0, {}) for step in range(8)]
 
     def call(effect):
@@ -205,7 +208,8 @@ def test_whichever_calls_fail_no_point_is_lost_before_a_success_is_claimed(failu
         if len(offered) == len(points):
             inbox.is_complete.set()
 
-    offered, inbox.is_complete.wait = [], next_point
+    offered = []
+    inbox.is_complete.wait = next_point
     writer = SimpleNamespace(
         connect=lambda: call(lambda: "here"),
         add=lambda new: call(lambda: taken.update(point.step for point in new)),

@@ -38,7 +38,8 @@ def read(tree: Tree, label_base: int | None) -> Source | None:
 
 
 def _samples(name: str, batch: File, label_bytes: int) -> list[Sample]:
-    content, stride = batch.read(), label_bytes + _PIXEL_BYTES
+    content = batch.read()
+    stride = label_bytes + _PIXEL_BYTES
     if not content or len(content) % stride:
         raise InputError(f"{batch}: its {len(content):,} bytes are not whole rows of {stride:,}. Download it again.")
     return [

@@ -10,7 +10,8 @@ _SPLITS = {"1": TRAIN, "0": VALIDATION}
 
 
 def read(tree: Tree, label_base: int | None) -> Source | None:
-    paths, marks = tree.files.get("images.txt"), tree.files.get("train_test_split.txt")
+    paths = tree.files.get("images.txt")
+    marks = tree.files.get("train_test_split.txt")
     if not (paths and marks):
         return None
     mark_of = _by_id(marks)

@@ -21,7 +21,8 @@ def read(tree: Tree, label_base: int | None) -> Source | None:
         return None
     if len({match[1].removesuffix(match[2]) for match in matches}) > 1:
         raise InputError(f"{tree.place}: holds several sets ({some_of(m[0] for m in matches)}). Keep one in a folder.")
-    splits, label_files = {}, []
+    splits = {}
+    label_files = []
     for split, match in choose_splits({m[2].lower().replace("t10k", "test"): m for m in matches}).items():
         labels = tree.one(rf"{re.escape(match[1])}-labels[-.]idx1-ubyte(?:\.gz)?")
         if not labels:

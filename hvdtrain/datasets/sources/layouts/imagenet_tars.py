@@ -24,7 +24,8 @@ def read(tree: Tree, label_base: int | None) -> Source | None:
     devkit = _find_devkit(tree, look_beside=bool(packed or flat))
     if not devkit and (not (packed or flat) or tree.one(r"LOC_val_solution\.csv")):
         return None
-    train, validation = train_images(tree), validation_images(tree)
+    train = train_images(tree)
+    validation = validation_images(tree)
     if not devkit:
         if validation:
             raise InputError(

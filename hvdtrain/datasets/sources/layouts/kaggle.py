@@ -10,7 +10,8 @@ from hvdtrain.datasets.sources.source import Source, from_class_names
 from hvdtrain.datasets.sources.trees import Tree
 from hvdtrain.errors import InputError
 
-_SOLUTION, _MAPPING = "LOC_val_solution.csv", "LOC_synset_mapping.txt"
+_SOLUTION = "LOC_val_solution.csv"
+_MAPPING = "LOC_synset_mapping.txt"
 
 
 def read(tree: Tree, label_base: int | None) -> Source | None:

@@ -40,7 +40,8 @@ def _read(tree: Tree, shards: dict[str, list[str]], stated: Classes | None, labe
             raise error
         counts = tfds.stated_counts(tree.files, names)
         for name in names:
-            file, before = tree.files[name], len(splits[split])
+            file = tree.files[name]
+            before = len(splits[split])
             for offset, payload, _, example in read_examples(file):
                 note_synset(synsets[split], example.label, example.synset, tfrecord.place(file, offset))
                 start = offset + tfrecord.HEADER_BYTES + image_start(payload, example.image)

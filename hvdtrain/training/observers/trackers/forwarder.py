@@ -43,7 +43,9 @@ class Inbox:
 def forward(inbox: Inbox, writer: Writer, title: str, announce: Callable[[str], None]) -> bool:
     """Tries for as long as the run lasts, and once more after its end."""
     unsent: list[Point] = []
-    pause, is_connected, is_failing = _SECONDS_BETWEEN_SENDS, False, False
+    pause = _SECONDS_BETWEEN_SENDS
+    is_connected = False
+    is_failing = False
     while True:
         is_last_try = inbox.is_complete.is_set()
         unsent += [inbox.points.get() for _ in range(inbox.points.qsize())]
@@ -55,11 +57,16 @@ def forward(inbox: Inbox, writer: Writer, title: str, announce: Callable[[str], 
         except Exception as error:  # each client has its own, and lets those of its libraries through
             if not is_failing:
                 warn(f"{title} does not take this run's metrics. Training goes on, and they are kept: {_cause(error)}")
-            pause, is_connected, is_failing = min(2 * pause, _MAX_SECONDS_BETWEEN_TRIES), False, True
+            pause = min(2 * pause, _MAX_SECONDS_BETWEEN_TRIES)
+            is_connected = False
+            is_failing = True
         else:
             if place:
                 announce(f"{title} {'has caught up with' if is_failing else 'tracks'} this run: {place}")
-            unsent, pause, is_connected, is_failing = [], _SECONDS_BETWEEN_SENDS, True, False
+            unsent = []
+            pause = _SECONDS_BETWEEN_SENDS
+            is_connected = True
+            is_failing = False
         if is_last_try:
             return not is_failing
         inbox.is_complete.wait(pause)
@@ -73,7 +80,8 @@ def _cause(error: Exception) -> str:
 def main() -> int:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # W&B's stop button would end the tracking, and not the run
     pipe = os.fdopen(os.dup(sys.stdin.fileno()))  # the interpreter aborts if it exits while a thread reads sys.stdin
-    start, inbox = json.loads(pipe.readline()), Inbox()
+    start = json.loads(pipe.readline())
+    inbox = Inbox()
     threading.Thread(target=inbox.fill_from, args=[pipe], daemon=True).start()
     service = SERVICES[start["service"]]
     module, _, name = service.writer.partition(":")

@@ -17,7 +17,8 @@ _STATUSES = {"done": "FINISHED", "stopped": "KILLED"}
 
 class MlflowWriter:
     def __init__(self, run: TrackedRun) -> None:
-        self._run, self._id = run, ""
+        self._run = run
+        self._id = ""
         self._logged: set[tuple[str, int]] = set()
 
     def connect(self) -> str:
@@ -31,7 +32,8 @@ class MlflowWriter:
                 client.set_terminated(found.info.run_id, "KILLED")
             return self.connect()
         self._id = found.info.run_id
-        parameters, first = _as_text(self._run.parameters), found.data.params
+        parameters = _as_text(self._run.parameters)
+        first = found.data.params
         # A parameter cannot be overwritten, and a resumed run may have a longer table or a lower rate.
         changed = {f"changed.{key}": value for key, value in parameters.items() if first.get(key, value) != value}
         tags = changed | _as_text(self._run.details) | {RUN_ID: self._run.id}
@@ -61,7 +63,8 @@ class MlflowWriter:
 
     def _find_or_create(self) -> Run:
         """`mlflow run`, Azure ML and Databricks make the run themselves, and name it in MLFLOW_RUN_ID."""
-        client, run = self._client, self._run
+        client = self._client
+        run = self._run
         tags = {RUN_ID: run.id}
         experiment = os.environ.get("MLFLOW_EXPERIMENT_ID")
         if given_id := os.environ.get("MLFLOW_RUN_ID"):

@@ -16,10 +16,12 @@ from hvdtrain.training.observers.trackers.content import DEFAULT_PROJECT, REPLAC
 
 class WandbWriter:
     def __init__(self, run: TrackedRun) -> None:
-        self._run, self._next_row = run, 0
+        self._run = run
+        self._next_row = 0
 
     def connect(self) -> str:
-        run, is_offline = self._run, wandb.setup().settings.mode in ("offline", "dryrun")
+        run = self._run
+        is_offline = wandb.setup().settings.mode in ("offline", "dryrun")
         self._remote = remote = self._find_or_create(resume=None if is_offline else "allow")
         remote.config.update(run.parameters | run.details | {RUN_ID: run.id}, allow_val_change=True)
         for key in [key for key in remote.summary.keys() if key.startswith("result.")]:  # noqa: SIM118
