@@ -3,7 +3,6 @@
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -21,7 +20,6 @@ BATCH = 32
 INPUT_BATCH = 125
 SIZE = 128
 RESNET50_BYTES = 4 * 24_020_282  # with 250 classes
-BASELINE = "5f90b24"  # the release before the caches
 CORES = sorted(os.sched_getaffinity(0))[:2]
 ONE_CORE, TWO_CORES = (["taskset", "-c", ",".join(map(str, CORES[:count]))] for count in (1, 2))
 TENSORFLOW = {"TF_ENABLE_ONEDNN_OPTS": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
@@ -78,19 +76,14 @@ class Throughput:
             print(f"| {measure} | | {spread(rank.own_microseconds)} | | | at most 10 |", flush=True)
 
     def caches(self):
-        (release := self._scratch / BASELINE).mkdir()
-        archive = subprocess.run(
-            ["git", "archive", BASELINE], cwd=CONTESTANTS.parents[1], capture_output=True, check=True
-        )
-        subprocess.run(["tar", "-x", "-C", release], input=archive.stdout, check=True)
         for batch in (740, INPUT_BATCH):  # the default table's, and a small one
-            rates = self._against_release(
-                release, "input", self._flags(1, batch, model="resnet8"), batch, 25_000 // batch
+            rates = self._with_and_without_cache(
+                "input", self._flags(1, batch, model="resnet8"), batch, 25_000 // batch
             )
-            row(f"Input on one core from the cache, {batch} at 128 px", f"Release {BASELINE}", *rates, "4")
+            row(f"Input on one core from the cache, {batch} at 128 px", "No cache", *rates, "4")
         flags = self._flags(1, size=288, folder="320", model="resnet8", evaluation_batch=128)
-        rates = self._against_release(release, "evaluation", flags, images=250, steps=100, former_steps=2)
-        row("Input of later evaluations on one core, 288 px", f"Release {BASELINE}", *rates, "10")
+        rates = self._with_and_without_cache("evaluation", flags, images=250, steps=100, uncached_steps=2)
+        row("Input of later evaluations on one core, 288 px", "No cache", *rates, "10")
 
     def training(self):
         for ranks in (1, 2):
@@ -157,13 +150,11 @@ class Throughput:
         row(f"{measure}, overlap and fp16 compression", against, rates["ours"], rates["plain"], "1.25")
         row(f"{measure}, overlap alone", against, rates["overlap"], rates["plain"], "none")
 
-    def _against_release(self, release, part, flags, images, steps, former_steps=None):
-        ours, former = (
-            [*ONE_CORE, sys.executable, CONTESTANTS / it, part, *flags] for it in ("ours.py", "released_input.py")
-        )
+    def _with_and_without_cache(self, part, flags, images, steps, uncached_steps=None):
+        command = [*ONE_CORE, sys.executable, CONTESTANTS / "ours.py", part, *flags]
         field = [
-            Contestant("ours", ours, images, steps),
-            Contestant("former", former, images, former_steps or steps // 3, {"PYTHONPATH": str(release)}),
+            Contestant("cached", command, images, steps),
+            Contestant("uncached", [*command, "--cache_gb", 0], images, uncached_steps or steps // 3),
         ]
         return race(field, self._rounds).values()
 
