@@ -1,4 +1,4 @@
-"""The memory that batches are drawn into. It is used again and again, because fresh pages cost as much as a resize."""
+"""The buffers that hold batches of images. They are reused, because fresh memory pages cost as much as a resize."""
 
 import math
 import mmap
@@ -13,7 +13,7 @@ from hvdtrain.input.shared_memory import SharedFile
 
 
 class BatchMemory:
-    """Numbered buffers of one size. They start on a page, so TensorFlow takes them over without a copy."""
+    """A pool of numbered buffers of one size. They are page-aligned, so TensorFlow uses them without a copy."""
 
     def __init__(self, largest_batch: int, file: SharedFile | None, gpu: int | None = None) -> None:
         """With a `file`, other processes can write into the buffers. With a `gpu`, they are pinned."""
@@ -27,7 +27,8 @@ class BatchMemory:
         return BatchMemory, (self._size, self.file)
 
     def lend(self, shape: tuple[int, ...]) -> tuple[int, np.ndarray]:
-        """A buffer's number and an array in it. It is free again once nothing refers to the array."""
+        """Returns a free buffer's number and an array in it. The buffer is free again once nothing refers to the
+        array."""
         number = self._free.pop() if self._free else len(self._buffers)
         is_new = number == len(self._buffers)
         if self.file and is_new:

@@ -18,7 +18,7 @@ class Feed:
         self.error: Exception | None = None
 
     def dataset(self, count: int | None) -> tf.data.Dataset:
-        """Of the first `count` items; None is for an iterator that never ends."""
+        """Returns a dataset of the first `count` items. Pass None for an iterator that never ends."""
         take = as_written(lambda _: tuple(tf.numpy_function(self._next, [], self._dtypes)))
         return tf.data.Dataset.from_tensors(0).repeat(count).map(take)
 
@@ -31,11 +31,12 @@ class Feed:
 
 
 def as_written(function: Callable[..., object]) -> Callable[..., object]:
-    """Spares tf.data the time that AutoGraph takes to rewrite a function with no Python control flow."""
+    """Turns AutoGraph off for a function without Python control flow, which saves the time of rewriting it."""
     return tf.autograph.experimental.do_not_convert(function)
 
 
 def deliver(dataset: tf.data.Dataset, threads: int, device: str) -> tf.data.Iterator:
+    """Returns an iterator that prefetches the dataset's batches, in order, onto `device`."""
     options = tf.data.Options()
     options.deterministic = True
     options.autotune.enabled = False  # it grows buffers to half the host's memory in every rank

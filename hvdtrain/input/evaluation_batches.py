@@ -1,4 +1,4 @@
-"""Evaluation batches. Which images share one never depends on the number of ranks."""
+"""Batches for evaluation. Which images share a batch never depends on the number of ranks."""
 
 import functools
 import itertools
@@ -38,7 +38,7 @@ class PlannedBatch:
 
 class EvaluationSet:
     def __init__(self, source: Split | Synthetic, view: View, batch_size: int, cache_bytes: float = 0) -> None:
-        """Batches that have been read are kept for the next time, as far as `cache_bytes` go."""
+        """Plans the batches. Up to `cache_bytes` of decoded batches are kept for the next evaluation."""
         self.source = source
         self.keeps_images = cache_bytes > 0
         self._view = view
@@ -90,7 +90,9 @@ class EvaluationSet:
 
 
 def _find_damage(split: Split, suspects: np.ndarray) -> InputError | None:
-    """The decoder does not say which image it failed on, so look."""
+    """Returns an error that names the first damaged image among `suspects`, or None if all of them decode.
+
+    TensorFlow's error does not say which image it failed on."""
     for index, jpeg in zip(suspects, split.read(suspects), strict=True):
         try:
             tf.io.decode_jpeg(jpeg, channels=3)

@@ -1,4 +1,4 @@
-"""Turns drawn crops into pixels: all the work on an image, and none of TensorFlow's. It runs in the workers."""
+"""Reads, decodes, crops and augments training images. This code runs in the workers, and does not use TensorFlow."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from hvdtrain.strategy.table import Phase
 
 
 class Task(NamedTuple):
-    """Some rows of one batch."""
+    """A unit of work for a worker: some consecutive rows of one batch."""
 
     phase: int
     buffer: int
@@ -56,12 +56,12 @@ class Loader:
                 image[:] = apply_effects(settings, image, draws, self.device_augments, self._augments[task.phase])
 
     def leave_phases_before(self, phase: int) -> None:
-        """A cache is freed when the host's last process lets go of it."""
+        """Drops the caches of earlier phases. A cache's memory is freed when the host's last process drops it."""
         for earlier in range(phase):
             self.caches.pop(earlier, None)
 
     def descriptors(self) -> list[int]:
-        """What a worker must inherit."""
+        """Returns the file descriptors that a worker process must inherit."""
         files = [self.memory.file, *(cache.file for cache in self.caches.values())]
         return [file.descriptor for file in files if file]
 

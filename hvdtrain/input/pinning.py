@@ -1,4 +1,4 @@
-"""Page-locks host memory. A GPU fetches pinned memory by itself, while a copy from any other holds up the driver."""
+"""Pins (page-locks) host memory. A GPU fetches pinned memory by itself, while other copies block the driver."""
 
 import ctypes
 import functools
@@ -12,7 +12,7 @@ _PORTABLE = 1  # CU_MEMHOSTREGISTER_PORTABLE
 
 
 class Pages(mmap.mmap):
-    """Memory that starts on a page. TensorFlow takes an array in it over, and would copy any other."""
+    """Page-aligned memory. TensorFlow uses an array in it directly, whereas it would copy an unaligned one."""
 
     _unpin: Callable[[], object] | None = None
 
@@ -38,7 +38,7 @@ def copy_to_pages(array: np.ndarray, gpu: int | None) -> np.ndarray:
 
 
 def _call(gpu: int, function: str, *arguments: object) -> bool:
-    """Calls the driver in TensorFlow's context, from any thread, and returns whether it succeeded."""
+    """Calls a CUDA driver function in TensorFlow's context, from any thread, and returns whether it succeeded."""
     driver, context = _context(gpu)
     before = ctypes.c_void_p()
     driver.cuCtxGetCurrent(ctypes.byref(before))

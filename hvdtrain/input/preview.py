@@ -1,4 +1,4 @@
-"""A contact sheet of what each phase really feeds the model."""
+"""Draws a contact sheet of the images that each phase really gives the model."""
 
 from pathlib import Path
 
@@ -20,7 +20,7 @@ _GAP = 6
 def write_contact_sheet(table: Table, data_dir: Path, out: Path, label_base: int | None = None) -> None:
     if table.synthetic:
         raise InputError(f"{table.place('synthetic')}: synthetic vectors have no pictures to preview.")
-    # One image a step, an epoch a phase: any table then fits any set, however small.
+    # Use one image per step and one epoch per phase, so that any table works with any data set, however small.
     phases = [
         phase | {"epoch": [index, index + 1], "batch_size": 1} for index, phase in enumerate(table.to_json()["phases"])
     ]

@@ -17,7 +17,9 @@ _FEISTEL_ROUNDS = 8
 
 
 class Stream(IntEnum):
-    """Keeps the draws for one purpose independent of those for another. The numbers are part of the format."""
+    """The purposes that random numbers are drawn for. Each has its own independent stream.
+
+    Do not change the values: that would change the samples of existing runs."""
 
     ORDER = 1
     CROP = 2
@@ -30,7 +32,7 @@ class Stream(IntEnum):
 
 
 def _mix(values: Any) -> Any:
-    """SplitMix64's output function, of an integer or an array. It works in place where it can, for speed."""
+    """Applies SplitMix64's output function to an integer or an array. It works in place where it can, for speed."""
     values = values ^ (values >> 30)
     for factor, shift in MIX_ROUNDS:
         values *= factor
@@ -41,6 +43,7 @@ def _mix(values: Any) -> Any:
 
 
 def key(*parts: int) -> np.uint64:
+    """Hashes integers, such as a seed, a stream and an epoch, into one random key."""
     state = 0  # Python's integers, which for one number are many times quicker than NumPy's
     for part in parts:
         state = _mix((state + int(part) + int(GOLDEN)) & _ALL_BITS)
@@ -48,7 +51,7 @@ def key(*parts: int) -> np.uint64:
 
 
 def uniforms(stream_key: np.uint64, positions: np.ndarray, count: int) -> np.ndarray:
-    """`count` numbers strictly between 0 and 1 for each position."""
+    """Returns `count` uniform random numbers strictly between 0 and 1 for each position."""
     starts = _mix(stream_key + positions.astype(np.uint64) * GOLDEN)
     bits = _mix(starts[:, None] + np.arange(1, count + 1, dtype=np.uint64) * GOLDEN)
     return ((bits >> np.uint64(12)) + 0.5) / 2.0**52
@@ -60,10 +63,10 @@ def random_bytes(stream_key: np.uint64, count: int) -> np.ndarray:
 
 
 def shuffled(seed: int, epoch: int, positions: np.ndarray, total: int) -> np.ndarray:
-    """The samples at `positions` of the epoch's permutation of `total`, found without building the permutation.
+    """Returns the values at `positions` in the epoch's permutation of `range(total)`, without building all of it.
 
-    A Feistel network permutes the next even power of two; results past `total` go round again.
-    """
+    A Feistel network permutes the numbers below the next even power of two. A result that is out of range goes through
+    the network again (cycle walking)."""
     half = np.uint64(max(((total - 1).bit_length() + 1) // 2, 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
     round_keys = _mix(key(seed, Stream.ORDER, epoch) + np.arange(_FEISTEL_ROUNDS, dtype=np.uint64) * GOLDEN)

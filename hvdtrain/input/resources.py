@@ -1,4 +1,6 @@
-"""What a rank's input may use. None of it changes a pixel, except that a device rounds augmentations in its own way."""
+"""The workers, caches and device that a rank's input pipeline may use.
+
+None of them changes a pixel, except that a device rounds augmentations slightly differently from the host."""
 
 from dataclasses import dataclass, field
 
@@ -9,7 +11,9 @@ from hvdtrain.input.caches.slots import Slots
 
 @dataclass
 class Resources:
-    """The dictionaries are by phase. `host_caches` loses a phase once it is over."""
+    """What a rank's input pipeline may use.
+
+    The dictionaries are keyed by phase index. A phase is removed from `host_caches` once it is over."""
 
     workers: int = 1
     in_processes: bool = False

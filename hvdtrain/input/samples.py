@@ -1,4 +1,4 @@
-"""Which samples a rank takes in each step, and how each is cut. A pure function of the table and the step."""
+"""Which samples a rank takes in each step, and how each is cropped. A pure function of the table and the step."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,11 +16,11 @@ from hvdtrain.runs.job import Job
 from hvdtrain.strategy.micro_batches import MicroBatchRange
 from hvdtrain.strategy.plan import PlannedStep
 
-_SAMPLES_AT_ONCE = 2048  # a draw costs a millisecond before its first sample, so small batches share one
+_SAMPLES_AT_ONCE = 2048  # each draw has a fixed cost of a millisecond, so small batches are drawn together
 
 
 class Samples(NamedTuple):
-    """A row for each sample. For synthetic vectors there are only the indices."""
+    """A rank's samples for one step, with a row for each. Synthetic vectors have only `indices`."""
 
     indices: np.ndarray
     addresses: np.ndarray
@@ -31,7 +31,7 @@ class Samples(NamedTuple):
 def draw_samples(
     job: Job, micro_batches: Sequence[Sequence[MicroBatchRange]], slots: Sequence[Slots | None], steps: Iterable[int]
 ) -> Iterator[tuple[PlannedStep, Samples]]:
-    """`micro_batches` and `slots` have an entry for each phase."""
+    """Yields each step's plan and this rank's samples. `micro_batches` and `slots` have an entry for each phase."""
     for phase, in_phase in itertools.groupby(map(job.plan.at, steps), key=lambda at: at.phase):
         split = job.training_split(phase)
         order = Order(job.table.seed, phase, split.labels if split else None)
@@ -47,7 +47,10 @@ def draw_samples(
 
 
 def _draw(job: Job, at: PlannedStep, indices: np.ndarray, positions: np.ndarray, slots: Slots | None) -> Samples:
-    """By position, not by image, so that each copy of a repeated image is cut in its own way."""
+    """Draws the crop, the flips and the effects' random numbers for each sample.
+
+    They depend on the position in the epoch, not on the image, so each copy of a repeated image is cropped
+    differently."""
     settings = at.phase.settings
     split = job.training_split(at.phase)
     if split is None:

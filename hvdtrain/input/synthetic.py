@@ -1,4 +1,4 @@
-"""Vectors whose class is the side of a fixed plane that they lie on."""
+"""Synthetic data: random vectors, in two classes that a fixed hyperplane separates."""
 
 import numpy as np
 

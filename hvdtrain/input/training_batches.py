@@ -34,7 +34,7 @@ _NO_IMAGES = np.empty((0, 0, 0, 0), np.uint8)
 
 
 class TrainingBatches:
-    """Yields this rank's micro-batches of each step, end to end. Prefetching runs on into the next phase."""
+    """Yields one batch per step: this rank's micro-batches, concatenated. Prefetching continues across phases."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class TrainingBatches:
         return Batch(inputs, *rest)
 
     def close(self) -> None:
-        """Stops the pipeline's threads while Python is still there for them to call."""
+        """Stops the pipeline's threads. Call it before the interpreter shuts down, since they call into Python."""
         self._iterator = iter(())
         self._workers.close()
 
@@ -98,7 +98,9 @@ class TrainingBatches:
             yield _finished(*started.popleft())
 
     def _workers_have_enough(self, batches: list[list[Future[None]]]) -> bool:
-        """To stay busy while the oldest batch is awaited and handed over."""
+        """Whether the oldest batch can be handed over now.
+
+        It can if it has no tasks to wait for, or if the later batches have enough tasks to keep the workers busy."""
         oldest, *later = batches
         return not oldest or sum(len(tasks) or 1 for tasks in later) >= _TASKS_A_WORKER * self._resources.workers
 

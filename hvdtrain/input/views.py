@@ -1,4 +1,4 @@
-"""The one way that evaluation, prediction and the exported model cut and scale a picture."""
+"""How evaluation, prediction and the exported model all crop and resize an image."""
 
 import numpy as np
 import tensorflow as tf
@@ -6,12 +6,13 @@ import tensorflow as tf
 from hvdtrain.strategy.table import View
 
 _KERNELS = {"bilinear": "triangle", "bicubic": "keyscubic"}
-# Rectangular validation has few shapes, so that XLA compiles few, and none depends on the other images of a batch.
+# The aspect ratios of rectangular validation. The list is short so that XLA compiles few programs, and fixed so that
+# an image's shape does not depend on the other images in its batch.
 RECT_ASPECTS = np.array([2 / 3, 3 / 4, 1, 4 / 3, 3 / 2])
 
 
 def output_sizes(view: View, sizes: np.ndarray) -> np.ndarray:
-    """The height and width at which each picture is shown to the model."""
+    """Returns the height and width at which each image is given to the model."""
     if view.crop != "rect":
         return np.broadcast_to(np.array(view.image_size, np.int32), sizes.shape)
     nearest = np.abs(np.log(sizes[:, 1:] / sizes[:, :1] / RECT_ASPECTS)).argmin(axis=1)
@@ -29,7 +30,7 @@ def crop_and_resize(view: View, image: tf.Tensor, size: tuple[int, int]) -> tf.T
         scale = tf.fill([2], tf.reduce_max(scale))
     translation = (target - source * scale) / 2
     if view.crop == "snapped":
-        # The margin keeps a side that is whole, but for rounding, from losing a pixel.
+        # The small margin stops a rounding error from taking a pixel off a side whose length is a whole number.
         whole = tf.floor(source * scale * (1 + 3e-7))
         scale = whole / source
         translation = -((whole - target) // 2)

@@ -1,8 +1,7 @@
-"""Runs a loader's tasks in processes, so that neither they nor the training loop wait for one interpreter lock.
+"""Runs a loader's tasks in worker processes, so that they do not compete with the training loop for the GIL.
 
-The standard process pools would import the user's script again, which starts another training run where it has no
-`__main__` guard.
-"""
+The standard process pools are not used, because they import the user's script again. If that script has no `__main__`
+guard, this starts another training run."""
 
 import os
 import pickle
@@ -24,14 +23,16 @@ _NICENESS = 5  # the threads that feed the GPU come first
 
 class Workers:
     def __init__(self, loader: Loader, count: int, in_processes: bool) -> None:
-        """Threads start at once and need no memory of their own, but cannot use more than a few cores."""
+        """Starts `count` workers: processes if `in_processes`, and threads otherwise.
+
+        Threads start at once and need no memory of their own, but cannot use more than a few cores."""
         self._loader = loader
         self._threads = ThreadPoolExecutor(count, "input")
         self._processes = [_start(loader) for _ in range(count)] if in_processes else []
         self._idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
         for _, connection in self._processes:
-            with suppress(OSError):  # its first task reports a worker that has died
-                connection.send_bytes(cloudpickle.dumps(loader))  # which can also carry a notebook's function
+            with suppress(OSError):  # if the worker has died, its first task will report that
+                connection.send_bytes(cloudpickle.dumps(loader))  # cloudpickle can send a notebook's functions too
             self._idle.put(connection)
 
     def submit(self, task: Task) -> Future[None]:
@@ -49,7 +50,7 @@ class Workers:
         self._loader.leave_phases_before(task.phase)
         connection = self._idle.get()
         try:
-            connection.send_bytes(pickle.dumps(task, protocol=5))  # `send` sets up a pickler, and copies arrays
+            connection.send_bytes(pickle.dumps(task, protocol=5))  # `send` would set up a pickler and copy arrays
             error = connection.recv()
         except (EOFError, OSError):
             raise HvdtrainError(

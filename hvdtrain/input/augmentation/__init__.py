@@ -1,1 +1,1 @@
-"""Crops, effects on single images, and the mixing of pairs."""
+"""Data augmentation: random crops, effects on single images, and mixup and CutMix on pairs of images."""

@@ -17,9 +17,9 @@ Column = TypeVar("Column")
 class Crop(NamedTuple, Generic[Column]):
     """Names the columns of an array of crops, or the numbers in one of its rows."""
 
-    slot: Column  # in a cache
-    offset: Column  # of the slot's bytes, or NO_SLOT
-    shrink: Column  # what the decoder divides the sides by
+    slot: Column  # the number of the cache slot that holds the decoded image
+    offset: Column  # where that slot starts in the cache, in bytes, or NO_SLOT
+    shrink: Column  # the factor by which the JPEG decoder downscales the image
     flips: Column  # LEFT_RIGHT and UPSIDE_DOWN, as bits
     image_width: Column
     top: Column
@@ -33,7 +33,10 @@ class Crop(NamedTuple, Generic[Column]):
 
 
 def random_windows(sizes: np.ndarray, phase: Phase, draws: np.ndarray) -> np.ndarray:
-    """Rows of top, left, height, width. `crop_aspect` is relative to the output's own shape."""
+    """Returns a random crop window for each image, as rows of top, left, height and width.
+
+    `draws` holds uniform random numbers, a row for each image. `crop_aspect` is relative to the output's aspect
+    ratio."""
     if phase.crop_area[0] == 1:
         return np.hstack([np.zeros_like(sizes), sizes]).astype(np.int32)
     on_canvas = _on_square if phase.crop_canvas == "square" else _on_image
@@ -42,7 +45,9 @@ def random_windows(sizes: np.ndarray, phase: Phase, draws: np.ndarray) -> np.nda
 
 
 def _on_image(sizes: np.ndarray, phase: Phase, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """As torchvision draws: a uniform area and a log-uniform aspect, until the window fits."""
+    """Samples windows as torchvision does: a uniform area and a log-uniform aspect ratio, until the window fits.
+
+    Returns each window's height and width, and its position as fractions of the room that is left around it."""
     image_height = sizes[:, :1].astype(float)
     image_width = sizes[:, 1:].astype(float)
     narrowest, widest = np.array(phase.crop_aspect) * phase.image_size[1] / phase.image_size[0]
@@ -58,8 +63,10 @@ def _on_image(sizes: np.ndarray, phase: Phase, draws: np.ndarray) -> tuple[np.nd
 
 
 def _on_square(sizes: np.ndarray, phase: Phase, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """As TensorFlow's sample_distorted_bounding_box draws: a uniform aspect, then a uniform height among those that
-    fit. The square is then stretched over the image, so the crop is squashed as `eval.crop: squash` squashes."""
+    """Samples windows as TensorFlow's sample_distorted_bounding_box does, and returns them like `_on_image`.
+
+    It draws a uniform aspect ratio, then a uniform height among those that fit in a unit square. The square is then
+    stretched over the image, so the crop is distorted in the same way as with `eval.crop: squash`."""
     (narrowest, widest) = phase.crop_aspect
     (smallest, largest) = phase.crop_area
     narrowest, widest = np.clip([narrowest, widest], smallest, 1 / smallest)  # beyond these, no window fits

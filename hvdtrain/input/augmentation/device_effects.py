@@ -1,4 +1,6 @@
-"""Moves RandAugment and random erasing to the device. The host still draws them, and sends orders with each batch."""
+"""Runs RandAugment and random erasing on the device.
+
+The host still makes the random choices, and sends them with each batch as arrays, which are called orders here."""
 
 import functools
 import itertools
@@ -24,7 +26,9 @@ _TOLERATED_LEVELS = 2
 
 
 def orders(phase: Phase, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns a batch's operations, by image and layer, and its erasures. Each is empty if the phase has none."""
+    """Returns a batch's RandAugment operations, by image and layer, and its random erasures.
+
+    Each of the two arrays is empty if the phase does not use that augmentation."""
     numbers = by_purpose(phase, draws)
     operations = []
     erasures = []
@@ -50,7 +54,9 @@ def warm_up(phase: Phase, count: int) -> None:
 
 
 def disagreement(phases: Sequence[Phase]) -> str | None:
-    """Tries every operation that the phases may draw on the device and on the host. Returns what went wrong, if any."""
+    """Compares the device with the host on every operation that the phases may use.
+
+    Returns a description of what went wrong, or None if they agree."""
     try:
         wrong = [name for increasing in set(map(_is_increasing, phases)) for name in _wrong_operations(increasing)]
     except tf.errors.OpError as error:
@@ -63,6 +69,7 @@ def _is_increasing(phase: Phase) -> bool:
 
 
 def _order(increasing: bool, operation: Operation, strength: float, size: tuple[int, int]) -> tuple[float, ...]:
+    """Encodes an operation as a row of fixed length: the index of its function, then its arguments."""
     row = (_FUNCTIONS[increasing].index(operation.function), *operation.arguments(strength, *size))
     return row + _NO_OPERATION[len(row) :]
 
@@ -74,13 +81,15 @@ def _program(increasing: bool) -> Callable[..., tf.Tensor]:
 
 def _augment(functions: list[HostFunction], images: tf.Tensor, operations: tf.Tensor, erasures: tf.Tensor) -> tf.Tensor:
     for layer in tf.unstack(operations, axis=1) if operations.shape[0] else []:
-        # Fused with the next layer, each pixel of this one would be computed a dozen times.
+        # The barrier stops XLA from fusing two layers, which would compute each pixel of the first a dozen times.
         (images,) = xla.optimization_barrier(operate(functions, images, layer))
     return erase(images, erasures) if erasures.shape[0] else images
 
 
 def _wrong_operations(increasing: bool) -> list[str]:
-    """Applies one layer only, since a second could turn a difference of one level into a large one."""
+    """Returns the names of the operations whose result on the device differs from the host's.
+
+    It applies only one layer, since a second could turn a difference of one pixel level into a large one."""
     y, x, channel = np.indices((*_TRIAL_SIZE, 3))
     image = (125 + 45 * np.sin(x / 3 + channel) + 45 * np.cos(y / 4 - 2 * channel)).astype(np.uint8)
     draws = np.linspace(0.2, 0.8, ERASING_DRAWS).tolist()

@@ -1,8 +1,8 @@
 """RandAugment's operations and random erasing for a whole batch, as TensorFlow code for XLA to fuse.
 
-A batch is one program, so every operation is computed for every image, and each image keeps the one that it drew.
-Images are float32 levels here, of shape (images, height, width, 3), and an argument has the shape (images, 1, 1, 1).
-"""
+One program serves the whole batch, so every operation is computed for every image, and each image keeps the result of
+the operation chosen for it. `levels` are float32 pixel values from 0 to 255, of shape (images, height, width, 3). An
+operation's arguments have the shape (images, 1, 1, 1)."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -35,7 +35,9 @@ def operate(functions: Sequence[HostFunction], images: tf.Tensor, orders: tf.Ten
 
 
 def erase(images: tf.Tensor, erasures: tf.Tensor) -> tf.Tensor:
-    """Fills a box of each uint8 image with the host's very noise. The rows are those of `erasing.drawn_erasure`."""
+    """Fills a box in each uint8 image with exactly the noise that the host would use.
+
+    Each row of `erasures` is a result of `erasing.drawn_erasure`."""
     key, *box = tf.unstack(erasures[:, :, None, None, None], axis=1)
     top, left, height, width = (tf.cast(it, tf.int32) for it in box)
     y = tf.range(images.shape[1])[:, None, None] - top
@@ -47,7 +49,7 @@ def erase(images: tf.Tensor, erasures: tf.Tensor) -> tf.Tensor:
 
 
 def _random_bytes(key: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
-    """Returns `randomness.random_bytes` at these positions."""
+    """Returns the bytes that `randomness.random_bytes` has at these positions."""
 
     def shifted(values: tf.Tensor, bits: int | tf.Tensor) -> tf.Tensor:
         return tf.bitwise.right_shift(values, tf.cast(bits, tf.uint64))
@@ -67,7 +69,9 @@ def _autocontrast(levels: tf.Tensor, *_: tf.Tensor) -> tf.Tensor:
 
 
 def _equalize(levels: tf.Tensor, is_chosen: tf.Tensor) -> tf.Tensor:
-    """Counts only the pixels of the images that drew it, since a histogram costs an atomic addition for each."""
+    """Equalises the histogram of each channel of the images for which `is_chosen` is true.
+
+    The other images' pixels are not counted, since a histogram costs an atomic addition for each pixel."""
     count = levels.shape[0]
     bins = tf.cast(levels, tf.int32) + 256 * tf.reshape(tf.range(3 * count), [count, 1, 1, 3])
     counted = tf.where(is_chosen, bins, -1)

@@ -1,4 +1,4 @@
-"""The augmentations that follow the crop, in their order, and which random numbers each takes."""
+"""The augmentations that follow the crop ("effects"): their order, and which random numbers each one uses."""
 
 import itertools
 import math
@@ -19,9 +19,11 @@ Each = TypeVar("Each")
 
 
 class Draws(NamedTuple, Generic[Each]):
-    """An image's random numbers, by purpose. A new effect takes its own last, so that stored runs keep their pixels."""
+    """An image's random numbers, grouped by the effect that uses them.
 
-    fixed: Each
+    Add a new effect's field at the end, so that existing runs still get the same pixels."""
+
+    fixed: Each  # for shear, zoom and colour jitter
     randaugment: Each
     three_augment: Each
     erasing: Each
@@ -29,7 +31,7 @@ class Draws(NamedTuple, Generic[Each]):
 
 
 class UserAugmentation:
-    """The user's `f(image, rng)`. It travels to the worker processes by pickling."""
+    """Wraps the user's augmentation function, `f(image, rng)`. It is pickled and sent to the worker processes."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -57,18 +59,18 @@ def _draw_counts(phase: Phase) -> Draws[int]:
 
 
 def effect_draws(phase: Phase) -> int:
-    """How many uniform numbers `apply_effects` needs for an image; none if the phase has no effects."""
+    """Returns how many uniform random numbers `apply_effects` needs for an image, or 0 if the phase has no effects."""
     return sum(_draw_counts(phase)) if phase.has_effects else 0
 
 
 def by_purpose(phase: Phase, draws: np.ndarray) -> Draws[list[Any]]:
-    """Splits the numbers of one image, or each row of a batch's."""
+    """Splits random numbers among the effects. `draws` holds one image's numbers, or a row for each image."""
     edges = itertools.pairwise(itertools.accumulate(_draw_counts(phase), initial=0))
     return Draws(*(draws[..., start:end].tolist() for start, end in edges))
 
 
 def needs_host(phase: Phase, device_augments: bool) -> bool:
-    """Whether any effect is left to the host. A device can take over the last two, RandAugment and erasing."""
+    """Whether any effect must run on the host. A device can take over the last two, RandAugment and erasing."""
     if device_augments:
         return any((phase.shear, phase.zoom, phase.three_augment, phase.color_jitter, phase.augment))
     return phase.has_effects
@@ -105,7 +107,7 @@ def apply_effects(
 
 
 def _three_augment(image: np.ndarray, choice: float, blurring: float) -> np.ndarray:
-    """DeiT III (Touvron et al. 2022): grey, solarised or blurred."""
+    """Applies 3-Augment from DeiT III (Touvron et al. 2022): the image is made grey, solarised or blurred."""
     if choice < 1 / 3:
         return op.saturation(image, 0)
     return op.solarize(image, 128) if choice < 2 / 3 else op.blur(image, 0.1 + 1.9 * blurring)

@@ -1,4 +1,4 @@
-"""Random erasing (Zhong et al. 2020), as timm's recipes do it: one box, filled with noise for each pixel."""
+"""Random erasing (Zhong et al. 2020), as in timm's recipes: one box is filled with per-pixel noise."""
 
 import math
 from statistics import NormalDist
@@ -14,7 +14,8 @@ _SMALLEST_AREA = 0.02
 _LARGEST_AREA = 1 / 3
 _FLATTEST = 0.3
 _IMAGENET_STD = (58.395, 57.12, 57.375)
-# Turns a uniform byte into a pixel that is standard normal once normalised, as far as 0-255 reaches.
+# A lookup table from a uniform random byte to a pixel value that is standard normal after normalisation, apart from
+# being clipped to 0-255.
 NOISE = np.rint(IMAGENET_MEAN + np.outer([NormalDist().inv_cdf((it + 0.5) / 256) for it in range(256)], _IMAGENET_STD))
 
 
@@ -29,14 +30,16 @@ def erased(image: np.ndarray, probability: float, draws: list[float]) -> np.ndar
 
 
 def drawn_erasure(height: int, width: int, probability: float, draws: list[float]) -> tuple[int, ...] | None:
-    """Returns the key of the noise and then the box, or None if this image is left whole."""
+    """Returns the noise's random key and the box's top, left, height and width, or None if nothing is erased."""
     if draws[0] >= probability or not (box := random_box(height, width, draws[2:])):
         return None
     return int(key(int(draws[1] * 2**52))), *box
 
 
 def random_box(image_height: int, image_width: int, draws: list[float]) -> tuple[int, int, int, int] | None:
-    """Top, left, height and width: a uniform area and a log-uniform aspect, until the box fits."""
+    """Returns a random box as top, left, height and width, or None if no attempt gives a usable one.
+
+    It draws a uniform area and a log-uniform aspect ratio, until the box fits in the image."""
     down, across, *attempts = draws
     for size, shape in zip(attempts[::2], attempts[1::2], strict=True):
         area = image_height * image_width * (_SMALLEST_AREA + (_LARGEST_AREA - _SMALLEST_AREA) * size)

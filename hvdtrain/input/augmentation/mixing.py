@@ -1,4 +1,4 @@
-"""The draws for mixup (Zhang et al. 2018) and CutMix (Yun et al. 2019). The training step applies them."""
+"""The random choices of mixup (Zhang et al. 2018) and CutMix (Yun et al. 2019). The training step applies them."""
 
 import math
 from typing import NamedTuple
@@ -12,10 +12,13 @@ _BETA_ATTEMPTS = 2048  # at the largest allowed alpha, one in 70 succeeds
 
 
 class Mix(NamedTuple):
-    """A sample's partner is its mirror in the micro-batch. Inside the box, pixels are the partner's."""
+    """How a micro-batch is mixed. The defaults leave it unchanged.
+
+    Each sample is paired with the one at the same position in the reversed micro-batch. The pixels inside the box come
+    from that partner."""
 
     mixup_lambda: float = 1  # the share of the target that is the sample's own label
-    pixel_lambda: float = 1  # likewise for the pixels outside the box
+    pixel_lambda: float = 1  # the share of each pixel outside the box that comes from the sample itself
     top: float = 0
     left: float = 0
     bottom: float = 0
@@ -37,7 +40,8 @@ def draw_mix(phase: Phase, mix_key: np.uint64) -> Mix:
 
 
 def _beta(alpha: float, draws: np.ndarray) -> float:
-    """Jöhnk's method, in logarithms so that a small alpha does not underflow."""
+    """Returns a sample of Beta(alpha, alpha) by Jöhnk's method, in logarithms so that a small alpha cannot
+    underflow."""
     x, y = np.log(draws.reshape(2, -1)) / alpha
     total = np.logaddexp(x, y)
     accepted = np.argmax(total <= 0)

@@ -1,8 +1,7 @@
-"""Operations on one uint8 image, with nothing random about them.
+"""Deterministic operations on one uint8 image.
 
-The recipes define them by Pillow's functions. Here each is a lookup table or one of OpenCV's vectorised passes, which
-is several times cheaper. The tables give Pillow's values exactly; the passes round where Pillow truncates.
-"""
+Published recipes define them by Pillow's functions. Here each is a lookup table or a vectorised OpenCV call, which is
+several times cheaper. The tables give Pillow's values exactly; the OpenCV calls round where Pillow truncates."""
 
 import math
 
@@ -18,12 +17,12 @@ LUMA = np.array([0.299, 0.587, 0.114])
 
 
 def look_up(image: np.ndarray, table: np.ndarray) -> np.ndarray:
-    """`table` has 256 rows, of one value or of one for each channel."""
+    """Maps every pixel through `table`, which has 256 rows of either one value or one value for each channel."""
     return cv2.LUT(image, table.clip(0, 255).astype(np.uint8)[None])
 
 
 def autocontrast(image: np.ndarray) -> np.ndarray:
-    # far quicker than both at once
+    # Reducing one axis at a time is far quicker than reducing both at once.
     darkest = image.min(axis=0).min(axis=0)
     brightest = image.max(axis=0).max(axis=0)
     scale = 255 / (brightest - darkest).clip(1)
@@ -56,7 +55,7 @@ def saturation(image: np.ndarray, factor: float) -> np.ndarray:
 
 
 def sharpness(image: np.ndarray, factor: float) -> np.ndarray:
-    blurred_share = (1 - factor) * 9 / 13  # Pillow's smoothing is a 3x3 box with four more of the centre
+    blurred_share = (1 - factor) * 9 / 13  # Pillow's smoothing is a 3x3 box filter with a centre weight of 5
     result = cv2.addWeighted(image, 1 - blurred_share, cv2.blur(image, (3, 3)), blurred_share, 0)
     result[[0, -1]] = image[[0, -1]]
     result[:, [0, -1]] = image[:, [0, -1]]
@@ -64,7 +63,10 @@ def sharpness(image: np.ndarray, factor: float) -> np.ndarray:
 
 
 def blur(image: np.ndarray, deviation: float) -> np.ndarray:
-    """Pillow's Gaussian is three passes of a box whose ends count in part (Gwosdek et al. 2011); this is one pass."""
+    """Applies Pillow's Gaussian blur in a single pass.
+
+    Pillow makes three passes of a box filter with fractional weights at its ends (Gwosdek et al. 2011). They are
+    combined into one kernel here."""
     variance = deviation**2 / 3
     reach = int((math.sqrt(12 * variance + 1) - 1) / 2)
     end = (2 * reach + 1) * (3 * variance - reach * (reach + 1)) / (6 * ((reach + 1) ** 2 - variance))
@@ -83,7 +85,7 @@ def affine(
     f: float = 0,
     fill: Colour = GREY,
 ) -> np.ndarray:
-    """Output (x, y) reads input (ax + by + c, dx + ey + f), both measured from the centre."""
+    """Warps the image: output pixel (x, y) is input pixel (ax + by + c, dx + ey + f), measured from the centre."""
     height, width, _ = image.shape
     x = (width - 1) / 2
     y = (height - 1) / 2
@@ -91,7 +93,7 @@ def affine(
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     if (a, b, d, e) == (1, 0, 0, 1):
         return cv2.warpAffine(image, matrix, (width, height), flags=flags, borderValue=fill)
-    # With four channels it is up to three times as quick, conversions included.
+    # Warping four channels is up to three times as quick, conversions included.
     warped = cv2.warpAffine(
         cv2.cvtColor(image, cv2.COLOR_RGB2RGBA), matrix, (width, height), flags=flags, borderValue=fill
     )

@@ -18,10 +18,10 @@ affine_on_mean = partial(op.affine, fill=op.IMAGENET_MEAN)
 
 
 class Operation(NamedTuple):
-    """A function of an image, and how its arguments follow from a strength and the image's height and width.
+    """An image function, and a rule that computes its arguments from a strength and the image's height and width.
 
-    The two are kept apart so that a device can run its own form of the function. A strength has a sign, and is 1 at the
-    highest magnitude."""
+    The two are kept apart so that a device can run its own version of the function. A strength is signed, and is 1 or
+    -1 at the highest magnitude."""
 
     function: Callable[..., np.ndarray]
     arguments: Callable[[float, int, int], tuple[float, ...]] = lambda *_: ()
@@ -45,7 +45,7 @@ _IN_BOTH = {
     "brightness": Operation(op.brightness, _factor),
     "sharpness": Operation(op.sharpness, _factor),
 }
-# The order of each set is part of the format. The ranges are AutoAugment's for ImageNet.
+# Do not reorder either set: that would change the pixels of existing runs. The ranges are AutoAugment's for ImageNet.
 ORIGINAL = {
     "identity": Operation(np.asarray),
     "autocontrast": Operation(op.autocontrast),
@@ -77,7 +77,10 @@ INCREASING = {
 
 
 def drawn_operations(settings: RandAugment, draws: list[float]) -> list[tuple[Operation, float]]:
-    """With their strengths. `draws` has each layer's choice and sign, and then each layer's chance and noise."""
+    """Returns the operations to apply to one image, each with its strength.
+
+    `draws` holds two random numbers for each layer that choose the operation and its sign. They are followed by two for
+    each layer that decide whether it is applied, and the noise on its magnitude."""
     operations = list((INCREASING if settings.increasing else ORIGINAL).values())
     half = 2 * settings.layers
     drawn = []

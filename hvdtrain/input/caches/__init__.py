@@ -1,1 +1,1 @@
-"""Decoded images, kept on the host or on the device. Neither changes a pixel."""
+"""Caches of decoded images, on the host or on the device. Neither changes a pixel."""

@@ -1,7 +1,6 @@
-"""A small set, decoded and kept on the device, which then cuts and scales the crops itself.
+"""A cache that keeps a small data set, decoded, on the device, and crops and resizes the images there.
 
-It repeats OpenCV's fixed-point arithmetic, so that it gives the very pixels that the host would.
-"""
+It reproduces OpenCV's fixed-point arithmetic, so that it gives exactly the pixels that the host would."""
 
 import functools
 from collections.abc import Callable
@@ -31,7 +30,7 @@ class DeviceCache:
 
     @classmethod
     def load(cls, split: Split, slots: Slots, threads: int, on_progress: Callable[[], None]) -> "DeviceCache | None":
-        """None if any image has a flaw, which only the host can deal with."""
+        """Decodes the split into a new cache. Returns None if any JPEG has a flaw, which only the host can handle."""
         pixels = np.zeros(slots.bytes, np.uint8)
         tasks = np.split(np.arange(split.count), range(_IMAGES_A_TASK, split.count, _IMAGES_A_TASK))
         with ThreadPoolExecutor(threads, "decode") as pool:
@@ -42,7 +41,7 @@ class DeviceCache:
         return cls(pixels, slots, int(split.sizes.max()))
 
     def crop(self, crops: tf.Tensor, size: tuple[int, int]) -> tf.Tensor:
-        """`crops` has the columns of `Crop`."""
+        """Returns the crops as uint8 images of `size`. `crops` has the columns of `Crop`."""
         if size not in self._taps:
             rows, columns = (tf.identity(_taps(self._longest_side, side, axis)) for axis, side in enumerate(size))
             self._taps[size] = rows, columns
@@ -53,7 +52,7 @@ class DeviceCache:
         self.crop(tf.ones((count, len(Crop._fields)), tf.int64), size)
 
     def agrees_with_host(self, split: Split, size: tuple[int, int]) -> bool:
-        """Another build of OpenCV may round in another way."""
+        """Whether some trial crops match the host's exactly. Another build of OpenCV may round differently."""
         indices = np.arange(_IMAGES_CHECKED) % split.count
         sizes = split.sizes[indices]
         flips = np.arange(_IMAGES_CHECKED) % 4
@@ -68,6 +67,7 @@ class DeviceCache:
 
 
 def _decode_into(pixels: np.ndarray, split: Split, slots: Slots, indices: np.ndarray) -> bool:
+    """Decodes the images at `indices` into their slots in `pixels`. Returns False if one of them has a flaw."""
     for jpeg, offsets in zip(split.read(indices), slots.offsets[indices].tolist(), strict=True):
         for shrink, offset in zip(slots.shrinks.tolist(), offsets, strict=True):
             if offset == NO_SLOT:
@@ -79,7 +79,9 @@ def _decode_into(pixels: np.ndarray, split: Split, slots: Slots, indices: np.nda
 
 
 def _taps(longest_side: int, side: int, axis: int) -> np.ndarray:
-    """For each length of a window and each pixel of the output: the two pixels that it reads, and their weights."""
+    """Returns the table for bilinear resizing along one axis.
+
+    For each window length and each output pixel, it holds the positions of the two input pixels and their weights."""
     lengths = np.arange(longest_side + 1).clip(1)[:, None]
     centres = ((np.arange(side) + 0.5) * (1 / (side / lengths)) - 0.5).astype(np.float32)
     first = np.floor(centres)

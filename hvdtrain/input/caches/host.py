@@ -1,4 +1,4 @@
-"""Decoded images, kept once for all of a host's ranks. Whoever first needs an image fills its slot."""
+"""A cache of decoded images that all ranks on a host share. The first worker that needs an image fills its slot."""
 
 import mmap
 import os
@@ -13,8 +13,10 @@ from hvdtrain.input.shared_memory import SharedFile
 
 
 class HostCache:
-    """The file has a byte for each slot that says whether it is filled, and then the slots. Those are read and written
-    with system calls, not mapped: page tables for all of ImageNet would cost each worker 250 MB."""
+    """The cache, in a shared file: one byte for each slot that says whether it is filled, and then the slots.
+
+    The slots are read and written with system calls rather than mapped, because page tables for all of ImageNet would
+    cost each worker 250 MB."""
 
     def __init__(self, file: SharedFile, slot_count: int) -> None:
         self.file = file
@@ -26,13 +28,18 @@ class HostCache:
         return HostCache, (self.file, self._start)
 
     def fill(self, slot: int, offset: int, pixels: np.ndarray) -> None:
-        """The mark comes last, so nobody reads half an image. Two who fill one slot at once write the same bytes."""
+        """Stores a decoded image in its slot.
+
+        The slot is marked as filled last, so nobody reads half an image. No lock is needed, because two workers that
+        fill a slot at once write the same bytes."""
         with suppress(OSError):  # without room, the image is decoded again next time
             if os.pwrite(self.file.descriptor, pixels.data, self._start + offset) == pixels.nbytes:
                 self._is_filled[slot] = True
 
     def draw_crops(self, crops: np.ndarray, images: np.ndarray) -> np.ndarray:
-        """Draws those that it holds, and returns the rows of the others. `crops` has the columns of `Crop`."""
+        """Writes the crops of the cached images into `images`, and returns the row numbers of the other crops.
+
+        `crops` has the columns of `Crop`."""
         crop = Crop(*crops.T)
         is_held = self._is_filled[crop.slot] & (crop.offset != NO_SLOT)
         held = zip(np.flatnonzero(is_held).tolist(), _reads(crop)[is_held].tolist(), strict=True)
@@ -43,7 +50,9 @@ class HostCache:
 
 
 def _reads(crop: Crop[np.ndarray]) -> np.ndarray:
-    """From each window's first byte to its last."""
+    """Returns a row for each crop: the start and length of its bytes, then its height, width, stride and flips.
+
+    The bytes run from the window's first pixel to its last, so that a single read fetches them."""
     top, left, height, width = np.array(crop.window) // crop.shrink
     stride = 3 * -(-crop.image_width // crop.shrink)
     start = crop.offset + top * stride + 3 * left

@@ -1,4 +1,4 @@
-"""Where a cache keeps each image. A slot holds the rows of one image at one of the decoder's scales."""
+"""Where a cache keeps each image. A slot holds the pixels of one image at one of the JPEG decoder's scales."""
 
 from collections.abc import Iterable
 
@@ -7,11 +7,11 @@ import numpy as np
 from hvdtrain.input.decoding import shrinks_for
 
 NO_SLOT = -1
-_NARROWEST_SHRUNK = 16  # below it, the scale that the decoder picks depends on the window
+_NARROWEST_SHRUNK = 16  # in narrower images, the scale that the decoder picks depends on the window
 
 
 class Slots:
-    """If the images do not all fit in `budget` bytes, the first ones do."""
+    """The layout of a cache. If the images do not all fit in `budget` bytes, only the first ones get slots."""
 
     def __init__(self, sizes: np.ndarray, output_sizes: Iterable[tuple[int, int]], budget: float) -> None:
         furthest = np.max([shrinks_for(sizes, size) for size in output_sizes], axis=0)
@@ -27,6 +27,6 @@ class Slots:
         self.hold_all = bool((is_kept == is_needed).all())
 
     def of(self, indices: np.ndarray, shrinks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The slots' numbers, and their offsets or NO_SLOT."""
+        """Returns the slot number of each image at its scale, and the slot's byte offset or NO_SLOT."""
         numbers = indices * len(self.shrinks) + np.searchsorted(self.shrinks, shrinks)
         return numbers, self.offsets.ravel()[numbers]
