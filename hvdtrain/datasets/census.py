@@ -1,4 +1,4 @@
-"""How many images each class has, and what looks wrong about that."""
+"""Counts the images of each class, and notes anything that looks wrong in the counts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,9 +18,9 @@ class Census:
     layout: str
     reason: str
     class_names: Sequence[str]
-    per_class: dict[str, np.ndarray]  # by split
+    per_class: dict[str, np.ndarray]  # for each split, the number of images of each class
     notes: list[str]
-    counts: dict[str, int]  # of images
+    counts: dict[str, int]  # the number of images in each split
     label_sets: Combinations | None
     left_out: list[LeftOut] = field(default_factory=list)
 
@@ -67,7 +67,7 @@ class Census:
         return (label,) if self.label_sets is None else self.label_sets[label]
 
     def imbalance(self, split: str) -> float:
-        """The largest class over the smallest that has any images."""
+        """Returns the image count of the largest class divided by that of the smallest non-empty class."""
         counts = self.per_class[split]
         return float(counts.max() / counts[counts > 0].min()) if counts.any() else 1
 

@@ -1,4 +1,4 @@
-"""Which of a model's outputs stands for each class of a data set. What would be a guess is refused."""
+"""Matches each class of a data set to one of a model's outputs. Raises an error where a match would be a guess."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -15,19 +15,19 @@ from hvdtrain.datasets.imagenet import (
 )
 from hvdtrain.errors import InputError
 
-_Outputs = list[int | None]  # the model's class for each of the data's, where one has been found
+_Outputs = list[int | None]  # the model's class for each data set class, or None where no match has been found
 
 
 class UnmatchedClasses(InputError):
-    """Says only the cause; the caller knows the place."""
+    """The classes cannot be matched. The message gives only the cause, and the caller adds the data's location."""
 
 
 @dataclass(frozen=True)
 class LabelMap:
-    outputs: np.ndarray  # the model's class for each of the data's
-    basis: str | None = None  # how they were matched, unless simply by name
-    subset: str | None = None  # a test set that is scored over its own classes,
-    competing: np.ndarray | None = None  # and the model's outputs for those, in ascending order
+    outputs: np.ndarray  # the model's class for each data set class
+    basis: str | None = None  # how the classes were matched, or None if simply by name
+    subset: str | None = None  # the name of a test set that is scored over its own classes only
+    competing: np.ndarray | None = None  # the model's outputs for the classes of `subset`, in ascending order
 
 
 def match_classes(of_data: Sequence[str], of_model: Sequence[str]) -> LabelMap:
@@ -58,7 +58,11 @@ def match_classes(of_data: Sequence[str], of_model: Sequence[str]) -> LabelMap:
 
 
 def match_for_scoring(of_data: Sequence[str], of_model: Sequence[str], labels: np.ndarray) -> LabelMap:
-    """Also recognises ImageNet-R and -A: by the classes they list, or, where they list all 1,000, by their images."""
+    """Matches classes like `match_classes`, and also recognises the ImageNet-R and ImageNet-A test sets.
+
+    Such a test set is recognised by the classes that it lists or, if it lists all 1,000, by the classes that have
+    images.
+    """
     matched = match_classes(of_data, of_model)
     numbers = _imagenet_numbers(of_data)
     for used in list(range(len(of_data))), np.unique(labels).tolist():
@@ -72,7 +76,7 @@ def _through_imagenet(of_data: Sequence[str], of_model: Sequence[str], by_name: 
     outputs = _filled(_places(_imagenet_numbers(of_data), _imagenet_numbers(of_model)), by_name)
     if None not in outputs:
         return LabelMap(np.array(outputs, np.int32), basis)
-    # A name of two meanings is the cause only if a class that is left over could mean one of them.
+    # Blame an ambiguous name only if an unmatched class could have one of that name's meanings.
     pairs = zip(outputs, _meanings(of_data), strict=True)
     wanted = {number for output, numbers in pairs if output is None for number in numbers}
     for owner, names in (("its", of_data), ("the model's", of_model)):
@@ -86,7 +90,10 @@ def _through_imagenet(of_data: Sequence[str], of_model: Sequence[str], by_name: 
 
 
 def _by_position(of_data: Sequence[str], of_model: Sequence[str]) -> LabelMap:
-    """One side has only numbers. They can be places in the other's list only if they are exactly those places."""
+    """Matches classes by position, when either the data or the model has only numbers as class names.
+
+    The numbers must be exactly the indices of the other side's list of classes.
+    """
     data_numbers = _as_numbers(of_data)
     model_numbers = _as_numbers(of_model)
     count = len(of_model if data_numbers else of_data)
@@ -112,7 +119,10 @@ def _unknown_classes(of_data: Sequence[str], of_model: Sequence[str], outputs: _
 
 
 def _places(wanted: Sequence[Hashable], offered: Sequence[Hashable]) -> _Outputs:
-    """Where each is in `offered`. None for namesakes on either side, which may be different classes."""
+    """Returns the index in `offered` of each item of `wanted`, or None if the item has no single match.
+
+    A name that occurs more than once on either side gets None, because its occurrences may be different classes.
+    """
     places = {key: place for place, key in enumerate(offered) if key is not None}
     times_wanted = Counter(wanted)
     times_offered = Counter(offered)
@@ -120,7 +130,7 @@ def _places(wanted: Sequence[Hashable], offered: Sequence[Hashable]) -> _Outputs
 
 
 def _filled(outputs: _Outputs, others: _Outputs) -> _Outputs:
-    """Fills the gaps that one rule has left from another's matches, but gives no output to two classes."""
+    """Returns `outputs` with its gaps filled from `others`, without assigning any model output to two classes."""
     taken = set(outputs)
     return [other if own is None and other not in taken else own for own, other in zip(outputs, others, strict=True)]
 
@@ -135,7 +145,7 @@ def _spellings(names: Sequence[str]) -> list[str]:
 
 
 def _as_numbers(names: Sequence[str]) -> list[int]:
-    """Empty unless all are numbers."""
+    """Returns the names as integers, or an empty list unless all of them are numbers."""
     return [int(name) for name in names] if all(name.isdecimal() and len(name) < 20 for name in names) else []
 
 
@@ -144,7 +154,10 @@ def _counts_to(numbers: Sequence[int], count: int) -> bool:
 
 
 def _is_imagenet(names: Sequence[str]) -> bool:
-    """Mostly, that is: the rest must not make a list that is plainly ImageNet's pass for some other."""
+    """Returns whether most of the names are ImageNet classes.
+
+    A majority is enough, so that a few unknown names do not make an ImageNet list look like another data set's.
+    """
     return 2 * sum(map(bool, possible_numbers(names))) > len(names)
 
 

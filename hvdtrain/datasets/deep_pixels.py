@@ -1,13 +1,14 @@
-"""Brings samples of more than 8 bits down to 8.
+"""Scales pixel values (samples) of more than 8 bits down to 8 bits.
 
-Cameras and scanners put 8 or 12 bits in 16 or 32 without the file saying so. White is therefore the lowest usual limit
-that holds the brightest sample of the whole data set, so that a dark frame stays darker than a bright one.
+Cameras and scanners store 8-bit or 12-bit values in 16 or 32 bits without saying so in the file. The white level is
+therefore the lowest of the usual maximum values that covers the brightest sample of the whole data set. With one white
+level for all images, a dark frame stays darker than a bright frame.
 """
 
 import numpy as np
 
 WHOLE_WHITES = (255, 4095, 65535)
-UNIT_WHITE = 1  # of floats from 0 to 1, whatever else the set holds
+UNIT_WHITE = 1  # the white level of float images from 0 to 1, whatever other images the data set holds
 _OVERSHOOT = 0.1  # resampling leaves floats a little outside their range
 _NEARLY_BLACK = 1 / 17
 
@@ -17,13 +18,13 @@ class UnknownRange(ValueError):
 
 
 def lowest_white(samples: np.ndarray) -> int:
-    """The lowest usual limit that holds these samples."""
+    """Returns the lowest of the usual white levels that covers these samples."""
     low = samples.min().item()
     high = samples.max().item()
     is_float = samples.dtype.kind == "f"
     whites, slack = ((UNIT_WHITE, *WHOLE_WHITES), _OVERSHOOT) if is_float else (WHOLE_WHITES, 0)
     white = next((white for white in whites if high <= white * (1 + slack)), None)
-    # Floats that end at 3 or 10 are radiance or depth, not a dark picture on 0-255.
+    # Floats whose maximum is 3 or 10 hold radiance or depth. They are not a dark picture on a scale of 0-255.
     if white is None or low < -slack * white or (is_float and white > 1 and high < white * _NEARLY_BLACK):
         raise UnknownRange(
             f"has samples from {low:g} to {high:g}, so its black and white are unknown; convert it to 8 bits"

@@ -1,4 +1,4 @@
-"""The demo's data: Fashion-MNIST (Xiao, Rasul and Vollgraf 2017), or generated pictures where it cannot be had."""
+"""The demo's data: Fashion-MNIST (Xiao, Rasul and Vollgraf 2017), or generated pictures if it is unavailable."""
 
 import gzip
 import hashlib
@@ -16,7 +16,7 @@ from hvdtrain.terminal import say, warn
 
 DEBIAN_COPY = Path("/usr/share/datasets/fashion-mnist")
 ADDRESS = "https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion/"
-# Of the files once decompressed, since packagers compress them again.
+# These are the checksums of the decompressed files, because packagers recompress them.
 SHA256 = {
     "t10k-images-idx3-ubyte.gz": "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
     "t10k-labels-idx1-ubyte.gz": "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
@@ -27,7 +27,7 @@ _SIDE = 28
 
 
 def demo_source() -> tuple[str, Path]:
-    """A name for the set, and the folder of its IDX files."""
+    """Returns the name of the demo's data set and the folder of its IDX files."""
     if all((DEBIAN_COPY / name).exists() for name in SHA256):
         return "fashion-mnist", DEBIAN_COPY
     try:
@@ -54,7 +54,7 @@ def _download(folder: Path) -> Path:
 
 
 def _generate(folder: Path) -> Path:
-    """Noisy rings, whose spacing is the class."""
+    """Writes IDX files of noisy concentric rings, whose spacing depends on the class, and returns the folder."""
     folder.mkdir(parents=True, exist_ok=True)
     random = np.random.default_rng(0)
     axis = np.arange(_SIDE)

@@ -1,4 +1,4 @@
-"""Files on disk and inside archives, as small values that any process can read when it needs them."""
+"""Small objects that refer to files on disk or inside archives, so that any process can read a file on demand."""
 
 import bz2
 import functools
@@ -25,13 +25,13 @@ _READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError,
 
 
 class File(ABC):
-    """`str(file)` says where it is, for messages."""
+    """A file on disk or inside another file. `str(file)` gives its location, for use in messages."""
 
     __slots__ = ()
 
     @abstractmethod
     def open(self) -> IO[bytes]:
-        """A seekable stream. Going backwards is slow in compressed files."""
+        """Returns a seekable stream. Seeking backwards is slow in compressed files."""
 
     @property
     @abstractmethod
@@ -39,12 +39,12 @@ class File(ABC):
 
     @property
     def position(self) -> tuple[str, int]:
-        """Sorts files into the order in which they are quickest to read."""
+        """Returns a sort key that puts files into the order in which they are quickest to read."""
         return str(self), 0
 
     @property
     def container(self) -> "File | None":
-        """The file that this one is a part of."""
+        """Returns the file that contains this file, such as an archive, or None."""
         return None
 
     def start(self, count: int) -> bytes:
@@ -68,7 +68,7 @@ class DiskFile(File):
         return self.path
 
     def open(self) -> IO[bytes]:
-        return open(self.path, "rb")  # noqa: PTH123  (a Path costs more than the call)
+        return open(self.path, "rb")  # noqa: PTH123  (creating a Path costs more than the call)
 
     @property
     def size(self) -> int:
@@ -78,7 +78,7 @@ class DiskFile(File):
 
 @dataclass(frozen=True, slots=True)
 class Slice(File):
-    """A run of bytes in another file: a tar member, a record's image, a row of pixels."""
+    """A range of bytes in another file, such as a tar member, a record's image or a row of pixels."""
 
     parent: File
     name: str
@@ -129,7 +129,7 @@ class ZipMember(File):
     def open(self) -> IO[bytes]:
         try:
             return kept_zip(self.parent).open(self.name)
-        except RuntimeError as error:  # encrypted, or an unknown compression
+        except RuntimeError as error:  # the member is encrypted, or its compression method is unknown
             raise InputError(f"{self}: cannot be read: {error}. Unpack the archive with unzip.") from error
 
     @property
@@ -147,7 +147,7 @@ class ZipMember(File):
 
 @dataclass(frozen=True, slots=True)
 class AbsentFile(File):
-    """One that a list or a link names. Reading it says why it is not there."""
+    """A missing file that a list file or a link refers to. Reading it raises an error that says why it is missing."""
 
     place: str
     cause: str
@@ -190,7 +190,7 @@ class _Decompressed(File):
 
 
 def decompressed(file: File) -> File:
-    """The file's contents, whether it is plain or gzip, bzip2 or xz."""
+    """Returns a File that reads the decompressed contents of a gzip, bzip2 or xz file. Returns other files as is."""
     signature = file.start(3)
     return _Decompressed(file, signature) if signature in _DECOMPRESSORS else file
 
@@ -212,7 +212,7 @@ def kept_zip(file: File) -> zipfile.ZipFile:
 
 @functools.lru_cache(maxsize=8)
 def _kept_stream(file: File) -> IO[bytes]:
-    """Reading the members of a compressed archive in order then decompresses it only once."""
+    """Returns a cached open stream, so that reading a compressed archive's members in order decompresses it once."""
     return file.open()
 
 

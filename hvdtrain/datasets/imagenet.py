@@ -1,4 +1,4 @@
-"""ILSVRC2012's classes, and the ways in which people name them. A class's number is its place in WordNet ID order."""
+"""ILSVRC2012's classes, and the ways in which people name them. Classes are numbered in the order of WordNet IDs."""
 
 import functools
 import re
@@ -23,12 +23,12 @@ class _Class(NamedTuple):
 
 @functools.cache
 def imagenet_synsets() -> tuple[str, ...]:
-    """The WordNet IDs, in index order."""
+    """Returns the WordNet IDs in the order of the class numbers."""
     return tuple(it.synset for it in _classes())
 
 
 def imagenet_subsets() -> dict[str, set[int]]:
-    """The test sets whose papers let only their own classes compete."""
+    """Returns the class numbers of each test set whose paper scores a model over that set's classes only."""
     return {
         f"ImageNet-{letter}": {number for number, it in enumerate(_classes()) if letter in it.subsets}
         for letter in _SUBSET_LETTERS
@@ -36,25 +36,29 @@ def imagenet_subsets() -> dict[str, set[int]]:
 
 
 def possible_numbers(names: Sequence[str]) -> list[list[int]]:
-    """For each name, the classes that it could mean: none, one, or two for a word such as "crane"."""
+    """Returns the ImageNet class numbers that each name could mean: none, one, or two for a word such as "crane"."""
     if _is_in_imagenets_order(names):
         return [[number] for number in range(IMAGENET_CLASSES)]
     return [_meanings(name) for name in names]
 
 
 def display_name(name: str) -> str:
-    """English for one of ImageNet's WordNet IDs; any other name as it is."""
+    """Returns the English name for an ImageNet WordNet ID, and any other name unchanged."""
     numbers = _meanings(name) if _LEADING_SYNSET.fullmatch(name) else []
     return _classes()[numbers[0]].short_english if numbers else name
 
 
 def plain_spelling(name: str) -> str:
-    """Lists write one name as "Great white shark", "great_white_shark" or "great-white-shark"."""
+    """Normalises case and separators, so "Great white shark", "great_white_shark" and "great-white-shark" match."""
     return re.sub(r"(?<=\w)[\s_,-]+(?=\w)", " ", name.casefold().strip())
 
 
 def _is_in_imagenets_order(names: Sequence[str]) -> bool:
-    """A whole list tells namesakes apart by their place, and may add to a name, as Hugging Face's "crane2" does."""
+    """Returns whether `names` is the complete list of ImageNet's classes, in the standard order.
+
+    In a complete list, position distinguishes classes that share a name. A name may also have a suffix, like Hugging
+    Face's "crane2".
+    """
     return len(names) == IMAGENET_CLASSES and all(
         number in meanings if (meanings := _meanings(name)) else _extends(name, _classes()[number].short_english)
         for number, name in enumerate(names)

@@ -1,7 +1,8 @@
-"""The one rule that turns an image file into pixels, for `prepare`, training and prediction.
+"""Decodes image files into pixels, in the same way for `prepare`, training and prediction.
 
-The format is told by content. EXIF orientation is applied, transparency is laid over white, deeper samples are
-scaled to 8 bits, CMYK becomes RGB, and colour profiles are ignored.
+The format is detected from the file's contents. EXIF orientation is applied, transparent images are composited over
+white, CMYK becomes RGB, and colour profiles are ignored. Images with more than 8 bits per sample, called deep images
+here, are scaled to 8 bits.
 """
 
 import functools
@@ -21,11 +22,12 @@ from hvdtrain.errors import InputError
 from hvdtrain.terminal import warn
 
 MAX_PIXELS = 80_000_000
-MAX_SIDE = 65_500  # what libjpeg can write
+MAX_SIDE = 65_500  # the largest side that libjpeg can write
 SIGNATURE_BYTES = 16
-WHITE = "hvdtrain white"  # in the `info` of a decoded deep image whose file states none: the white that was taken
+# The key in `Image.info` for the white level that was used to decode a deep image whose file states no white level.
+WHITE = "hvdtrain white"
 
-# Pillow knows many more, some of which start other programs.
+# Pillow supports many more formats, but some of them start other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")
 _SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|....ftypavi[fs]|BM....\0\0\0\0|GIF8[79]a|II\*\0|MM\0\*|P[56]\s+[\d#]", re.S
@@ -37,25 +39,27 @@ _JPEG_START = b"\xff\xd8\xff"
 _JPEG_SCAN = b"\xff\xda"
 _JPEG_END = b"\xff\xd9"
 _SMALL_SIDE = 96
-_SHRINKS = (8, 4, 2)  # the ratios for which libjpeg-turbo has SIMD
+_SHRINKS = (8, 4, 2)  # the downscaling factors for which libjpeg-turbo has SIMD code
 _TOO_LARGE = f"is larger than the limit of {MAX_PIXELS:,} pixels or {MAX_SIDE:,} a side"
 
-# Odd metadata is common and harmless, and the pixel limit here is stricter than Pillow's.
+# Pillow's warnings are silenced: odd metadata is common and harmless, and the pixel limit here is stricter than
+# Pillow's.
 warnings.filterwarnings("ignore", module=r"PIL\.")
-# Pillow refuses a PNG whose colour profile or XMP unpacks to over 1 MiB. Its limit for all text together stays.
+# Pillow refuses a PNG whose colour profile or XMP unpacks to over 1 MiB. This lifts that limit, but keeps Pillow's
+# limit on all text chunks together.
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
 
 class UnreadableImage(InputError):
-    """Says only the cause, such as "is not an image"; the caller knows the place."""
+    """An image cannot be decoded. The message is only the cause, such as "is not an image"; callers add the path."""
 
 
 class Header(NamedTuple):
-    height: int  # once upright
+    height: int  # after EXIF orientation is applied
     width: int
-    plain: bool  # a whole, upright, grey or colour JPEG, which TensorFlow decodes as `decode` does
+    plain: bool  # a complete, upright, grey or colour JPEG, which TensorFlow decodes in the same way as `decode`
     grey: bool
-    deep: bool = False  # more than 8 bits a sample
+    deep: bool = False  # more than 8 bits per sample
 
 
 def has_image_signature(start: bytes) -> bool:
@@ -63,7 +67,10 @@ def has_image_signature(start: bytes) -> bool:
 
 
 def find_segment(jpeg: bytes, marker: int) -> int | None:
-    """The offset of a segment in a JPEG's header, or of the place where the header turns irregular."""
+    """Returns the offset of the segment with this marker in a JPEG's header, or None if the header has none.
+
+    If the header turns irregular before the segment is found, returns the offset of the irregularity.
+    """
     at = 2
     while at + 4 <= len(jpeg) and jpeg[at] == 0xFF and jpeg[at + 1] not in (marker, 0xFF):
         if jpeg[at + 1] == _SCAN_MARKER:
@@ -88,9 +95,10 @@ def read_header(encoded: bytes) -> Header:
 
 
 def decode(encoded: bytes, short_side: int | None = None, white: int | None = None) -> Image.Image:
-    """An upright image of mode L or RGB. A large JPEG may come out smaller, but never under `short_side`.
+    """Returns an upright image of mode L or RGB. A large JPEG may be downscaled, but never below `short_side`.
 
-    `white` is the data set's, for samples of more than 8 bits. Without it, the lowest that fits this image is taken.
+    `white` is the data set's white level for samples of more than 8 bits. If it is None, the lowest white level that
+    fits this image is used.
     """
     with _opened(_with_end_marker(encoded)) as image:
         orientation = _orientation(image)
@@ -106,7 +114,7 @@ def decode(encoded: bytes, short_side: int | None = None, white: int | None = No
 
 
 def decode_rgb(encoded: bytes, white: int | None = None) -> np.ndarray:
-    """uint8, height x width x 3, at full size."""
+    """Returns the full-size image as a uint8 array of shape height x width x 3."""
     image = decode(encoded, white=white)
     if not white and image.info.get(WHITE) in WHOLE_WHITES[:-1]:
         _warn_of_guess(image.info[WHITE])
@@ -114,7 +122,10 @@ def decode_rgb(encoded: bytes, white: int | None = None) -> np.ndarray:
 
 
 def decode_shrunk(jpeg: bytes, colours: str, at_most: int, **options: bool) -> tuple[np.ndarray, int]:
-    """A plain JPEG with its sides divided by up to `at_most`, which the decoder does cheaply; and that divisor."""
+    """Decodes a plain JPEG, downscaled by a factor of up to `at_most`, and returns the pixels and the factor.
+
+    The decoder can downscale cheaply while it decodes.
+    """
     shrink = next((ratio for ratio in _SHRINKS if ratio <= at_most), 1)
     smallest = {}
     if shrink > 1:
@@ -124,7 +135,7 @@ def decode_shrunk(jpeg: bytes, colours: str, at_most: int, **options: bool) -> t
 
 
 def encode_jpeg(pixels: np.ndarray) -> bytes:
-    """Baseline JPEG. Small images have no detail to spare, so they keep full chroma and get a higher quality."""
+    """Encodes a baseline JPEG. Small images have no detail to spare, so they get full chroma and a higher quality."""
     colours = {1: "GRAY", 3: "RGB", 4: "RGBX"}[pixels.shape[2]]
     quality, chroma = (97, "444") if min(pixels.shape[:2]) <= _SMALL_SIDE else (93, "420")
     return simplejpeg.encode_jpeg(pixels, quality, colours, "Gray" if colours == "GRAY" else chroma, fastdct=False)
@@ -136,7 +147,10 @@ def _check_size(width: int, height: int) -> None:
 
 
 def _with_end_marker(encoded: bytes) -> bytes:
-    """Some cameras leave a JPEG's last two bytes out. They are added only if no pixel is missing too."""
+    """Returns the file with the JPEG end marker appended, if that marker is missing and all pixels are present.
+
+    Some cameras leave out these last two bytes.
+    """
     if encoded.startswith(_JPEG_START) and encoded.rfind(_JPEG_END) < encoded.rfind(_JPEG_SCAN):
         with suppress(ValueError, KeyError):
             height, width, *_ = simplejpeg.decode_jpeg_header(encoded)
@@ -160,15 +174,15 @@ def _opened(encoded: bytes) -> Iterator[ImageFile.ImageFile]:
         raise UnreadableImage(_TOO_LARGE) from error
     except UnidentifiedImageError as error:
         raise UnreadableImage(f"is not an image ({', '.join(_FORMATS)})" if encoded else "is empty") from error
-    except Exception as error:  # Pillow's decoders raise many kinds for bad bytes
+    except Exception as error:  # Pillow's decoders raise many kinds of exception for corrupt data
         raise UnreadableImage(f"is a damaged image ({error})") from error
 
 
 def _orientation(image: Image.Image) -> int:
-    if "exif" not in image.info:  # so also for TIFF, which Pillow turns by itself
+    if "exif" not in image.info:  # also true of TIFF files, which Pillow rotates by itself
         return 1
     try:
-        exif = Image.Exif()  # `getexif` would also look in XMP, which the export does not read
+        exif = Image.Exif()  # `getexif` would also look in XMP, which the exported model does not read
         exif.load(image.info["exif"])
         orientation = exif.get(ExifTags.Base.Orientation)
     except Exception:  # broken metadata is no reason to lose the picture
@@ -178,13 +192,13 @@ def _orientation(image: Image.Image) -> int:
 
 def _upright(image: Image.Image, orientation: int) -> Image.Image:
     if orientation > 1:
-        with suppress(Exception):  # having turned the picture, it may fail to write odd metadata back
+        with suppress(Exception):  # Pillow may fail to write odd metadata back after it has rotated the image
             ImageOps.exif_transpose(image, in_place=True)
     return image
 
 
 def _is_deep_colour(image: ImageFile.ImageFile) -> bool:
-    """Only the decoder's arguments show it, and loading clears them."""
+    """Returns whether the image has 16-bit colour. Only the decoder's arguments show this, and `load` clears them."""
     return image.mode in ("RGB", "RGBA") and any(re.search(";16[BLN]", str(tile.args)) for tile in image.tile[:1])
 
 
@@ -193,14 +207,18 @@ def _is_deep_grey(image: Image.Image) -> bool:
 
 
 def _deep_colour(encoded: bytes, high_bytes: Image.Image, white: int | None) -> Image.Image:
-    """Pillow keeps only the high byte of 16-bit colour, which leaves next to nothing of 12 bits."""
+    """Converts a 16-bit colour image to 8 bits, decoding it again with OpenCV if the white level requires that.
+
+    Pillow keeps only the high byte of each sample, which leaves almost nothing of 12-bit data.
+    """
     if not white and np.asarray(high_bytes)[..., :3].max() >= 16:
         white = WHOLE_WHITES[-1]
     image = high_bytes
     if white != WHOLE_WHITES[-1]:
         import cv2  # slow to import, and rarely needed
 
-        bgr = cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)  # also upright
+        # OpenCV also applies the EXIF orientation.
+        bgr = cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
         if bgr is None:
             raise ValueError("its 16-bit samples cannot be decoded")
         white = white or lowest_white(bgr)
@@ -213,9 +231,9 @@ def _deep_colour(encoded: bytes, high_bytes: Image.Image, white: int | None) -> 
 
 
 def _deep_grey(image: Image.Image, white: int | None) -> Image.Image:
-    """Pillow's own conversion clips at 255."""
+    """Scales a grey image of more than 8 bits down to 8 bits. Pillow's own conversion would clip at 255."""
     samples = np.asarray(image)
-    if image.format == "PPM" and image.mode != "F":  # states its white, which Pillow has made 65535
+    if image.format == "PPM" and image.mode != "F":  # the file states its white level, which Pillow scales to 65535
         return Image.fromarray(to_8_bits(samples, WHOLE_WHITES[-1]))
     if (lowest := lowest_white(samples)) == UNIT_WHITE:
         return Image.fromarray(to_8_bits(samples, UNIT_WHITE))

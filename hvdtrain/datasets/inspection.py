@@ -1,4 +1,4 @@
-"""What `inspect` finds out about a source, a folder of shards, or a folder of such folders."""
+"""Gathers what `inspect` reports about a source, a folder of shards, or a folder of such folders."""
 
 import os
 from collections.abc import Iterator
@@ -20,13 +20,16 @@ from hvdtrain.errors import InputError
 from hvdtrain.stores.path import StorePath
 from hvdtrain.terminal import Progress
 
-_CHECKED_SIDE = 8  # a JPEG decoded at an eighth still has every byte read
+_CHECKED_SIDE = 8  # decoding a JPEG at an eighth of its size still reads every byte
 _MOST_IMAGES_READ_UNASKED = 5000
 
 
 def find_shard_folders(path: Path) -> list[ShardFolder]:
-    """The folder itself, or its size folders, largest first. None for a source of another layout."""
-    if not (isinstance(path, StorePath) or os.path.isdir(path)):  # noqa: PTH112  (a Path raises where it may not look)
+    """Returns the shard folders at `path`: the folder itself, or its size folders, largest first.
+
+    Returns an empty list for a source of another layout.
+    """
+    if not (isinstance(path, StorePath) or os.path.isdir(path)):  # noqa: PTH112  (Path raises if access is denied)
         return []
     if manifest := load_manifest(path):
         folders = [open_folder(path / str(size)) for size in reversed(manifest.sizes)]
@@ -36,7 +39,7 @@ def find_shard_folders(path: Path) -> list[ShardFolder]:
     if (folder := open_folder(path)).shards:
         return [folder]
     sizes = sorted((entry for entry in path.iterdir() if entry.name.isdecimal() and entry.is_dir()), key=_number)
-    # Class folders may have numbers for names too, and need not all be listed.
+    # Class folders may also have numbers as names. Checking the first folder avoids listing all of them.
     if not sizes or not open_folder(sizes[0]).shards:
         return []
     return [folder for folder in map(open_folder, reversed(sizes)) if folder.shards]
@@ -63,7 +66,7 @@ def list_records(folder: ShardFolder, split: str, label_base: int | None) -> lis
 
 
 def verify_shards(folders: list[ShardFolder]) -> list[str]:
-    """Reads every record and decodes every image. Reports the first fault of each shard, as training would."""
+    """Reads every record and decodes every image. Returns each shard's first error, as training would report it."""
     faults: list[InputError] = []
     with Progress("Verifying shards", sum(len(names) for f in folders for names in f.shards.values())) as progress:
         for folder in folders:
@@ -80,7 +83,10 @@ def verify_shards(folders: list[ShardFolder]) -> list[str]:
 
 
 def census_of_source(source: Source, digests: dict[File, int] | None) -> Census:
-    """Without the digests from `verify_source`, only a small source is searched for copies."""
+    """Returns the census of a source, with notes on images that occur in more than one split.
+
+    Without the digests from `verify_source`, only a small source is searched for such duplicates.
+    """
     samples = [sample for group in source.splits.values() for sample in group]
     if digests is None and len(source.splits) > 1 and len(samples) <= _MOST_IMAGES_READ_UNASKED:
         digests = read_digests(samples)
@@ -88,7 +94,7 @@ def census_of_source(source: Source, digests: dict[File, int] | None) -> Census:
 
 
 def verify_source(source: Source) -> tuple[list[str], dict[File, int]]:
-    """The faults, and a digest of each file that could be read."""
+    """Decodes every image. Returns the error messages, and a digest of each file that could be read."""
     samples = sorted((s for group in source.splits.values() for s in group), key=lambda sample: sample.file.position)
     faults = []
     digests = {}

@@ -1,4 +1,7 @@
-"""Multi-label data. Each combination of classes that occurs is listed once, and an image's label is its number."""
+"""Labels of multi-label data.
+
+Each combination of classes that occurs is listed once, and an image's label is the index of its combination.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -6,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 LAYOUT = "multi-label"
-Combinations = Sequence[Sequence[int]]  # each in ascending order, and perhaps empty
+Combinations = Sequence[Sequence[int]]  # each combination is in ascending order, and may be empty
 
 
 class LabelSets:
@@ -17,7 +20,7 @@ class LabelSets:
         self._starts = self._sizes.cumsum() - self._sizes
 
     def pairs(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each class of each image: the image's place in `labels`, and the class."""
+        """Returns two arrays with an entry per class of each image: the image's index in `labels`, and the class."""
         sizes = self._sizes[labels]
         images = np.repeat(np.arange(len(labels)), sizes)
         within = np.arange(len(images)) - (sizes.cumsum() - sizes)[images]
@@ -29,11 +32,11 @@ class LabelSets:
         return rows
 
     def counts(self, labels: np.ndarray) -> np.ndarray:
-        """How many of these images each class has."""
+        """Returns how many of these images each class has."""
         return np.bincount(self.pairs(labels)[1], minlength=self._classes)
 
     def rarest(self, labels: np.ndarray) -> np.ndarray:
-        """Each image's class with the fewest images; the number after the last class where it has none."""
+        """Returns each image's rarest class. An image with no class gets the number after the last class."""
         by_rarity = np.append(np.argsort(self.counts(labels), kind="stable"), self._classes)
         images, classes = self.pairs(labels)
         places = np.full(len(labels), self._classes)

@@ -1,4 +1,4 @@
-"""What the labels stored in other people's records mean: where they start, and which classes they name."""
+"""Interprets the labels in records written by other tools: where their numbering starts, and their class names."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ MAX_CLASSES = 1_000_000
 class Classes:
     names: tuple[str, ...]
     base: int  # the stored label of the first class
-    reason: str  # how the base is known
+    reason: str  # how `base` was determined
 
 
 def settle_classes(
@@ -22,7 +22,11 @@ def settle_classes(
     label_base: int | None,
     stated: Classes | None = None,
 ) -> Classes:
-    """`synsets` has, for each split, every stored label with its synset or "". `stated` is what metadata says."""
+    """Returns the class names and the label base (the stored label of the first class) for a folder of records.
+
+    For each split, `synsets` maps every stored label to its synset or "". `stated` holds the classes that the folder's
+    metadata lists, if any.
+    """
     named = _merge(folder, synsets)
     low = min(named)
     high = max(named)
@@ -36,7 +40,7 @@ def settle_classes(
     known = stated.names if stated else ()
     if known and high - base >= len(known):
         raise InputError(f"{folder}: holds the label {high}, but its metadata lists {len(known)} classes. Correct it.")
-    if not known and len(named) <= high - base and _fit_imagenet(named, base):  # a part of ImageNet, with gaps
+    if not known and len(named) <= high - base and _fit_imagenet(named, base):  # a subset of ImageNet, with gaps
         known = imagenet_synsets()
     names = known or tuple(named.get(label) or str(label - base) for label in range(base, high + 1))
     return Classes(names, base, reason)
@@ -59,7 +63,7 @@ def _infer_base(folder: object, named: Mapping[int, str]) -> tuple[int, str]:
         return 1, f"the labels end at {high}"
     if len(named) == high and all(named.values()):
         return 1, f"its {high} synsets have the labels 1 to {high}"
-    # 1 to 999 is ImageNet without its first class as likely as without its last.
+    # Labels 1 to 999 are ambiguous: they may be ImageNet without its first class, or without its last class.
     if len(named) == high and high not in (1, IMAGENET_CLASSES - 1):
         return 1, f"every label from 1 to {high} occurs, and 0 does not"
     raise InputError(
@@ -74,7 +78,10 @@ def _fit_imagenet(named: Mapping[int, str], base: int) -> bool:
 
 
 def _merge(folder: object, synsets: Mapping[str, Mapping[int, str]]) -> dict[int, str]:
-    """Splits that were written with different label maps would train without an error and score nothing."""
+    """Merges the label maps of all splits, and raises InputError if they conflict.
+
+    With conflicting label maps, training would run without an error, but the validation scores would be worthless.
+    """
     named: dict[int, str] = {}
     label_of: dict[str, int] = {}
     for split, labels in synsets.items():

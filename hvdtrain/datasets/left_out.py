@@ -1,4 +1,4 @@
-"""A part of a source that is not used, and why."""
+"""Describes the parts of a source that are not used, with the reason for each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

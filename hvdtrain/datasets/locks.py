@@ -1,4 +1,4 @@
-"""Lets one process at a time work in a folder. The lock ends with its holder, however that ends."""
+"""A lock that lets one process at a time work in a folder. It is released however its holder exits."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -14,11 +14,12 @@ _POLL_SECONDS = 0.1
 
 @contextmanager
 def locked_folder(folder: Path, fix: str, while_waiting: Callable[[], None] | None = None) -> Iterator[None]:
-    """Makes the folder. `fix` says what to do when it cannot be written."""
+    """Creates the folder and holds its lock. `fix` is the advice to show if the folder cannot be written."""
     with writing(folder, fix):
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / LOCK_NAME).open("ab") as lock:
-            while try_lock(lock) is False:  # with no locks, work is at worst done twice: every write is atomic
+            # If the file system has no locks, the work is at worst done twice, because every write is atomic.
+            while try_lock(lock) is False:
                 if while_waiting:
                     while_waiting()
                 time.sleep(_POLL_SECONDS)

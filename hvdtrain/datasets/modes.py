@@ -1,4 +1,4 @@
-"""Keeps what is made from private data as private as that data."""
+"""Restricts file permissions, so that files derived from private data are as private as that data."""
 
 import errno
 import os
@@ -7,23 +7,26 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-_NO_MODES = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)  # as FAT and some mounted shares answer
+_NO_MODES = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)  # the errors that chmod gives on FAT and on some mounted shares
 
 
 @dataclass(frozen=True)
 class Readers:
-    """Who besides the owner may read some data."""
+    """Describes who besides the owner may read some data."""
 
-    # The group of each file or folder that is closed to other users, or None where it is closed to its group too.
+    # For each file or folder that other users cannot access: its group ID, or None if its group has no access either.
     groups: frozenset[int | None] = frozenset()
 
     @classmethod
     def of(cls, files: Iterable[str | Path], copy: Path) -> "Readers":
-        """Those who may read all of `files`. A folder that also holds `copy` guards both alike, and does not count."""
+        """Returns the users who may read all of `files`.
+
+        A parent folder that also contains `copy` is ignored, because it protects the files and the copy equally.
+        """
         groups = set()
         parents = set()
         for path, status in statuses_of(files):
-            parents.add(os.path.dirname(path))  # noqa: PTH120  (a Path costs more than the call)
+            parents.add(os.path.dirname(path))  # noqa: PTH120  (creating a Path costs more than the call)
             if not status.st_mode & stat.S_IROTH:
                 groups.add(status.st_gid if status.st_mode & stat.S_IRGRP else None)
         folders = {folder for name in parents for folder in _way_to(Path(name))}
@@ -33,7 +36,7 @@ class Readers:
         return cls(frozenset(groups))
 
     def restrict(self, path: Path) -> None:
-        """Takes all rights from everyone else. It grants none, so the umask still holds."""
+        """Removes everyone else's permissions on `path`. It adds no permissions, so the umask still applies."""
         if not self.groups:
             return
         status = path.stat()
@@ -49,7 +52,10 @@ OWNER_ONLY = Readers(frozenset([None]))
 
 
 def statuses_of(paths: Iterable[str | Path]) -> Iterator[tuple[str, os.stat_result]]:
-    """Each path with its status, where a link counts as its target. Missing files are left to whoever reads them."""
+    """Yields each path with its `stat` result, following links.
+
+    Missing files are skipped. The code that reads them reports the error.
+    """
     for path in map(str, paths):
         try:
             status = os.lstat(path)

@@ -26,7 +26,7 @@ def require_local(path: Path) -> None:
 
 
 def exists(path: Path) -> bool:
-    """False too where a local path may not be looked at, for which pathlib would raise."""
+    """Returns whether the path exists. Returns False for an inaccessible local path, where pathlib would raise."""
     return path.exists() if isinstance(path, StorePath) else os.access(path, os.F_OK)
 
 
@@ -47,7 +47,7 @@ def require_free_space(folder: Path, needed: int, purpose: str) -> None:
 
 
 def some_of(names: Iterable[object], most: int = 8) -> str:
-    """A list for a message."""
+    """Formats names as a sorted list for a message, showing at most `most` of them."""
     ordered = sorted(map(str, names))
     rest = f" and {len(ordered) - most:,} more" if len(ordered) > most else ""
     return ", ".join(ordered[:most]) + rest or "nothing"

@@ -1,1 +1,1 @@
-"""From a source to shards."""
+"""The `prepare` command, which converts a source data set into shards."""

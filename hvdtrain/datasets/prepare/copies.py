@@ -1,4 +1,4 @@
-"""Finds the images that show one picture, so that no picture is both trained on and scored."""
+"""Finds duplicate images, so that no picture is used for both training and validation."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -13,21 +13,22 @@ from hvdtrain.datasets.sources.source import Sample
 from hvdtrain.errors import InputError
 from hvdtrain.terminal import Progress, say
 
-_MOST_MISSES = 2  # full comparisons that an image may fail, which bounds the work where all images look alike
+# The number of full comparisons that an image may fail, which bounds the work when all images look alike.
+_MOST_MISSES = 2
 
 
 class Pictures(NamedTuple):
-    """What is known of each image, by its row."""
+    """The data that is used to compare images, indexed by each image's row."""
 
-    digests: np.ndarray  # of its file
+    digests: np.ndarray  # the digest of each image's file
     thumbnails: np.ndarray
-    jpeg: Callable[[int], bytes]  # at the largest size
+    jpeg: Callable[[int], bytes]  # returns a row's JPEG at the largest size
 
 
 def without_copies(
     samples: Sequence[Sample], pictures: Pictures, train: np.ndarray, validation: np.ndarray
 ) -> tuple[np.ndarray, list[LeftOut]]:
-    """The training rows that show no validation picture, and an entry for each that does."""
+    """Returns the training rows that duplicate no validation image, and a LeftOut entry for each other row."""
     digests = pictures.digests
     held = dict(zip(digests[validation].tolist(), validation.tolist(), strict=True))
     has_same_bytes = np.isin(digests[train], digests[validation])
@@ -51,14 +52,14 @@ def without_copies(
 
 
 def group_copies(pictures: Pictures, rows: np.ndarray) -> list[list[int]]:
-    """The rows of each picture, in the order given. A copy of a copy belongs with both."""
+    """Groups the rows that show the same picture, keeping their order. A copy of a copy joins the same group."""
     _, firsts, inverse = np.unique(pictures.digests[rows], return_index=True, return_inverse=True)
     distinct = rows[firsts]
     parents: dict[int, int] = {}
 
     def root(row: int) -> int:
         while (parent := parents.get(row, row)) != row:
-            parents[row] = parents.get(parent, parent)  # halves the path
+            parents[row] = parents.get(parent, parent)  # union-find with path halving
             row = parents[row]
         return row
 

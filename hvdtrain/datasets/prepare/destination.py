@@ -1,6 +1,7 @@
-"""The folder that `prepare` writes: what is already there, and what may be replaced.
+"""Manages the folder that `prepare` writes: checks what is already there, and decides what may be replaced.
 
-A set is built inside the spool, and takes the place of an earlier one only when it is whole.
+A new data set is built in the spool, a temporary folder inside DEST. It replaces an earlier set only once it is
+complete.
 """
 
 import shutil
@@ -18,12 +19,15 @@ from hvdtrain.errors import InputError
 
 _SHARDS = ("train-?????-of-?????", "validation-?????-of-?????")
 _INDEX_FILES = index_files(SPLIT_SPELLINGS)
-FILES = (*_SHARDS, *_INDEX_FILES)  # of a size folder, as patterns
+FILES = (*_SHARDS, *_INDEX_FILES)  # glob patterns for the files of a size folder
 _OVERWRITING_MARK = "overwriting"
 
 
 class OtherSet(InputError):
-    """DEST holds another set than the one asked for. A command with other flags adds its own advice to `cause`."""
+    """DEST holds a different data set from the one requested.
+
+    A command that has other flags than `prepare` builds its own message from `cause`.
+    """
 
     def __init__(self, cause: str) -> None:
         super().__init__(f"{cause} Choose another DEST, or replace the set with --overwrite.")
@@ -45,13 +49,16 @@ def finished_set(dest: Path, signature: str) -> Manifest | None:
             return None
     except InputError:
         return None
-    if not interrupted:  # what a kill left of the spool; one with a manifest is another command's work
+    if not interrupted:  # remove a spool left by a killed run; a spool with a manifest is another command's work
         shutil.rmtree(dest / UNFINISHED_NAME, ignore_errors=True)
     return manifest
 
 
 def check(dest: Path, planned: Manifest, overwrite: bool, expected_bytes: int) -> None:
-    """Refuses before anything is changed. Others' files are never touched."""
+    """Raises an error, before anything is changed, if DEST lacks space or holds files that may not be replaced.
+
+    Files that `prepare` did not write are never touched.
+    """
     spool = dest / UNFINISHED_NAME
     finished = load_manifest(dest)
     interrupted = load_manifest(spool)
@@ -79,10 +86,10 @@ def refuse_to_replace(
 
 
 def begin(dest: Path, planned: Manifest, overwrite: bool, readers: Readers) -> Path:
-    """Returns the spool, which keeps its work if the same command was interrupted."""
+    """Sets up the spool and returns its path. If the same command was interrupted, its work in the spool is kept."""
     spool = dest / UNFINISHED_NAME
     interrupted = load_manifest(spool)
-    # A first --overwrite also stands for edits to the source that leave no trace in its files' times.
+    # The first run with --overwrite starts afresh, because the source may have edits that its file times do not show.
     if interrupted != planned or (overwrite and not (spool / _OVERWRITING_MARK).exists()):
         if interrupted and not load_manifest(dest):
             _remove_sizes(dest, interrupted.sizes)
@@ -99,7 +106,7 @@ def begin(dest: Path, planned: Manifest, overwrite: bool, readers: Readers) -> P
 
 
 def built_set(dest: Path) -> Manifest | None:
-    """The new set, if it is whole and has only to be moved."""
+    """Returns the new set's manifest if the set is complete and only needs to be moved into place."""
     return load_manifest(new_set_folder(dest))
 
 
@@ -117,7 +124,11 @@ def discard_shards(dest: Path) -> None:
 
 
 def move_into_place(dest: Path, manifest: Manifest, readers: Readers) -> None:
-    """Can be repeated after a kill at any point: the earlier manifest goes last, and the new one comes last."""
+    """Moves the new set from the spool into DEST, replacing any earlier set.
+
+    This can be repeated after a kill at any point, because the old manifest is the last file to be deleted and the new
+    manifest is the last file to arrive.
+    """
     built = new_set_folder(dest)
     for path in (built / MANIFEST_NAME, *built.glob("*/*")):
         readers.restrict(path)
@@ -137,7 +148,7 @@ def move_into_place(dest: Path, manifest: Manifest, readers: Readers) -> None:
 
 
 def _remove_spool(spool: Path) -> None:
-    (spool / MANIFEST_NAME).unlink(missing_ok=True)  # first, so that half a spool is never continued
+    (spool / MANIFEST_NAME).unlink(missing_ok=True)  # deleted first, so that no run resumes from a half-deleted spool
     shutil.rmtree(spool, ignore_errors=True)
 
 
@@ -147,7 +158,7 @@ def _remove_sizes(dest: Path, sizes: Iterable[int]) -> None:
 
 
 def _remove(folder: Path, *patterns: str) -> None:
-    """Also what a kill left half written, and the folder if nothing else is in it."""
+    """Deletes the files that match `patterns`, any half-written files, and then the folder if it is empty."""
     for pattern in (*patterns, f".*{PARTIAL_SUFFIX}"):
         for path in folder.glob(pattern):
             path.unlink()

@@ -1,4 +1,4 @@
-"""The random choices of `prepare`: the order of the records, and which images are cut for validation."""
+"""The random choices of `prepare`: the order of the records, and which images are held out for validation."""
 
 import hashlib
 from collections import Counter
@@ -11,10 +11,11 @@ from hvdtrain.datasets.shards.names import TRAIN
 from hvdtrain.datasets.sources.source import Sample, Source
 from hvdtrain.errors import InputError
 
-UNDECIDED = -1  # as a side, where 0 is train and 1 is validation
+UNDECIDED = -1  # the "side" of an image that has no split yet; side 0 is train and side 1 is validation
 _KEY_RANGE = 2**64
 _NO_CLASS = -1
-# A class whose share is fewer pictures gets exactly that share, since chance might leave it none or twice as many.
+# A class whose validation share is fewer pictures than this gets exactly its share, because independent random draws
+# might give it none or twice as many.
 _ENOUGH_FOR_CHANCE = 10
 
 
@@ -22,11 +23,11 @@ class _Picture(NamedTuple):
     rows: Sequence[int]
     classes: tuple[int, ...]
     key: int
-    side: int  # where it is settled beforehand
+    side: int  # the split that was decided beforehand, or UNDECIDED
 
 
 def random_key(*words: object) -> int:
-    """A random number that depends on these words alone, not on the order of a listing or on a library."""
+    """Returns a random number that depends only on `words`, and not on the order of a listing or on a library."""
     text = " ".join(map(str, words)).encode(errors="backslashreplace")
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
 
@@ -37,20 +38,25 @@ def shuffle(samples: Sequence[Sample], rows: np.ndarray, seed: int) -> np.ndarra
 
 
 def usual_validation_share(source: Source) -> float:
-    """A fifth of a small set. Of a large one, enough to score it to about a point, and each class roughly."""
+    """Returns the default fraction of images to hold out for validation.
+
+    A small data set gives a fifth. A large data set gives enough images to measure accuracy to about one point, and
+    each class's accuracy roughly.
+    """
     return min(0.2, max(2000, 10 * len(source.class_names)) / len(source.splits[TRAIN]))
 
 
 def cut_validation(
     source: Source, groups: Sequence[Sequence[int]], keys: Sequence[int], fraction: float, earlier: np.ndarray
 ) -> np.ndarray:
-    """The side of each image in `groups`, which holds the rows of each picture. `keys` has a random key for each.
+    """Assigns each image in `groups` to train (0) or validation (1), and returns these sides as an array.
 
-    An image stays on its `earlier` side. In a large class, a new picture's own key decides, so that no other picture
-    can move it.
+    Each group holds the rows of all copies of one picture, and `keys` has a random key for each group. An image keeps
+    its side from `earlier`. In a large class, a new picture's side depends on its own key, so that no other picture can
+    change it.
 
-    A picture with several labels goes with its rarest class, which takes what the rarer classes have left it short of.
-    Having no label counts as a class.
+    A picture with several labels is assigned with its rarest class. That class takes as many validation pictures as it
+    still lacks after the rarer classes have been assigned. Having no label counts as a class.
     """
     earlier_sides = earlier.tolist()
     pictures = [_describe(source, rows, key, earlier_sides) for rows, key in zip(groups, keys, strict=True)]
@@ -83,7 +89,10 @@ def cut_validation(
 
 
 def _describe(source: Source, rows: Sequence[int], key: int, earlier: Sequence[int]) -> _Picture:
-    """A picture that was trained on in any copy, or that has two rival labels, is of no use for validation."""
+    """Returns the classes of one picture, and its side if that is already decided.
+
+    A picture must go to train if any copy of it was in train before, or if its copies have conflicting labels.
+    """
     samples = source.splits[TRAIN]
     classes = tuple({label for row in rows for label in source.classes_of(samples[row])}) or (_NO_CLASS,)
     sides = {earlier[row] for row in rows}

@@ -1,7 +1,8 @@
-"""Remembers the split that each image was cut into, so that it stays there when its source grows.
+"""Remembers which split each image was assigned to, so that the image stays there when its source grows.
 
-A small class gets an exact share for validation, which no rule that looks at one picture alone can give. So each cut is
-recorded in the cache, where the next `prepare` of that source finds it, whatever its DEST.
+A small class gets an exact share of validation images, and no rule that looks at one picture at a time can achieve
+that. Each cut (the division into train and validation) is therefore recorded in the cache, where the next `prepare` of
+the same source finds it, whatever its DEST.
 """
 
 import zipfile
@@ -25,7 +26,7 @@ _VERSION = 1
 
 @dataclass(frozen=True)
 class EarlierCuts:
-    record: Path  # in the cache
+    record: Path  # the file in the cache that records the earlier cuts
     earlier_set: Path | None  # a prepared set that may have been cut from the same images
 
     @classmethod
@@ -34,9 +35,10 @@ class EarlierCuts:
         return cls(cache_dir() / "cuts" / f"v{_VERSION}-{key:016x}.npz", earlier_set)
 
     def sides(self, samples: Sequence[Sample], digests: np.ndarray) -> np.ndarray:
-        """For each image, 1 if it was in validation, 0 if in train, or UNDECIDED.
+        """Returns each image's earlier side: 1 if it was in validation, 0 if it was in train, or else UNDECIDED.
 
-        An image is known by its bytes, which survive a move, or else by its name, which survives an edit.
+        An image is identified by the digest of its bytes, which survives a move, or else by its name, which survives an
+        edit.
         """
         keys, recorded, signature = self._load()
         manifest = load_manifest(self.earlier_set) if self.earlier_set else None
@@ -47,12 +49,12 @@ class EarlierCuts:
         if self.earlier_set and manifest and manifest.signature != signature:
             held = {example.name: split == VALIDATION for split, example in stored.examples_of(self.earlier_set)}
             in_set = np.array([held.get(sample.name, UNDECIDED) for sample in samples], np.int8)
-            if (in_set == 1).any():  # or it was no cut of these images
+            if (in_set == 1).any():  # otherwise the earlier set's validation split was not cut from these images
                 sides = np.where(in_set == UNDECIDED, sides, in_set)
         return sides
 
     def save(self, samples: Sequence[Sample], digests: np.ndarray, sides: np.ndarray, signature: str) -> None:
-        """Adds a cut to the record, which also keeps the images that have left the source."""
+        """Adds a cut to the record. The record keeps its entries for images that are no longer in the source."""
         old_keys, old_sides, _ = self._load()
         is_cut = sides != UNDECIDED
         keys = np.concatenate([digests[is_cut], _name_keys(samples)[is_cut], old_keys])

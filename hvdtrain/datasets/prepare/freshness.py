@@ -1,7 +1,8 @@
-"""Tells whether the set in DEST was made from the source as it is now.
+"""Checks whether the data set in DEST was made from the source in its current state.
 
-The manifest has three digests for that. The signature covers the settings and the listing, and the stamp the times at
-which the files were changed. Only where the stamp differs, as it also does after a copy, are the contents read again.
+The manifest has three digests for this purpose. `signature` covers the settings and the list of files, `stamp` covers
+the times at which the files were changed, and `contents` covers their bytes. The files are read again only if the stamp
+differs, which also happens after the source has been copied.
 """
 
 import hashlib
@@ -48,12 +49,15 @@ def signature_of(
 
 
 def files_on_disk(source: Source) -> list[str]:
-    """The images, or the archives that hold them."""
+    """Returns the paths of the image files, or of the archives that hold them."""
     return list(dict.fromkeys(_on_disk(sample.file) for samples in source.splits.values() for sample in samples))
 
 
 def stamp_of(files: Iterable[str]) -> str:
-    """The status time shows an edit also where a tool has put the modification time back."""
+    """Returns a digest of the files' modification and status change times.
+
+    The status change time reveals an edit even if a tool has restored the modification time.
+    """
     digest = hashlib.sha256()
     for _, status in statuses_of(files):
         digest.update(b"%d %d " % (status.st_mtime_ns, status.st_ctime_ns))
@@ -61,12 +65,15 @@ def stamp_of(files: Iterable[str]) -> str:
 
 
 def contents_of(samples: Iterable[Sample], digests: Iterable[int]) -> str:
-    """A sum, so that the order in which an archive holds the images does not matter."""
+    """Returns a digest of the images' names and contents. It is a sum, so their order in an archive is irrelevant."""
     return f"{sum(random_key(sample.name, digest) for sample, digest in zip(samples, digests, strict=True)):x}"
 
 
 def finished_set(dest: Path, source: Source, planned: Manifest) -> Manifest | None:
-    """Returns the set in DEST if it is whole and as planned. Refuses one whose source images were edited."""
+    """Returns the manifest of the set in DEST if the set is complete and matches `planned`, or else None.
+
+    Raises OtherSet if the source images have been edited since the set was made.
+    """
     manifest = load_manifest(dest)
     if not manifest or not (manifest.signature == planned.signature or _is_former_cut(dest, manifest, source, planned)):
         return None
@@ -87,7 +94,10 @@ def finished_set(dest: Path, source: Source, planned: Manifest) -> Manifest | No
 
 
 def _is_former_cut(dest: Path, manifest: Manifest, source: Source, planned: Manifest) -> bool:
-    """Up to version 2, the signature covered the result of the cut, so such a set is recognised by its records."""
+    """Returns whether DEST holds the planned validation cut under a manifest of version 2 or lower.
+
+    In those versions the signature covers the result of the cut, so such a set is recognised by its records instead.
+    """
     if manifest.val_fraction is not None or not planned.val_fraction or planned.white:
         return False
     if (manifest.sizes, manifest.seed, manifest.class_names) != (planned.sizes, planned.seed, planned.class_names):
@@ -108,7 +118,11 @@ def _is_former_cut(dest: Path, manifest: Manifest, source: Source, planned: Mani
 
 
 def _holds_the_changed_images(dest: Path, manifest: Manifest, source: Source, samples: list[Sample]) -> bool:
-    """Up to version 2 there is no digest of the contents, so the files that changed since are converted again."""
+    """Returns whether the set in DEST matches the source files that have changed since it was prepared.
+
+    A manifest of version 2 or lower has no digest of the contents. The changed files are therefore converted again, and
+    their checksums are looked up in the index.
+    """
     prepared = (dest / MANIFEST_NAME).stat().st_mtime
     changed = {
         path for path in files_on_disk(source) if any(status.st_ctime > prepared for _, status in statuses_of([path]))

@@ -1,25 +1,27 @@
-"""Finds nearly equal thumbnails among millions, without comparing each with each.
+"""Finds nearly equal thumbnails among millions, without comparing all pairs.
 
-This is locality-sensitive hashing by random projections. In each of a few rounds the thumbnails are sorted by their
-cell in a random grid, and each is compared with a fixed number of its neighbours in that order. So the work
-for an image stays the same however many there are, and however alike they look.
+This is locality-sensitive hashing by random projections. In each of a few rounds, the thumbnails are sorted by their
+cell in a random grid, and each thumbnail is compared with a fixed number of its neighbours in that order. The work per
+image therefore stays the same however many images there are, and however alike they look.
 """
 
 import hashlib
 
 import numpy as np
 
-# One round for each. Narrow cells part look-alikes, and wide ones keep a much changed copy with its original.
+# There is one round for each width. Narrow cells separate look-alikes, and wide cells keep a heavily changed copy
+# together with its original.
 _CELL_WIDTHS = (6, 12, 18, 24, 32, 32, 40, 40, 48, 48, 64, 64)
-_AXES = 12  # of a grid. Each gives 4 bits of the key, and a last, finer one gives 16
-_NEIGHBOURS = 2  # on either side
-_BLOCK = 4096  # rows, which fit in the processor's cache
+_AXES = 12  # the axes of a grid; each gives 4 bits of the sort key, and one extra, finer axis gives 16 bits
+_NEIGHBOURS = 2  # the number of neighbours that are compared on either side
+_BLOCK = 4096  # the number of rows processed at once, chosen to fit in the processor's cache
 
 
 def near_pairs(thumbnails: np.ndarray, rows: np.ndarray, among: np.ndarray, tolerance: float) -> np.ndarray:
-    """Pairs of one of `rows` and another of `among` whose root mean square difference is within `tolerance`.
+    """Returns pairs of different rows, one from `rows` and one from `among`, whose thumbnails are nearly equal.
 
-    The closest come first. A row gets at most one partner a round.
+    A pair's root mean square difference is within `tolerance`. The closest pairs come first. A row gets at most one
+    partner per round.
     """
     pairs = []
     distances = []
@@ -39,7 +41,10 @@ def near_pairs(thumbnails: np.ndarray, rows: np.ndarray, among: np.ndarray, tole
 
 
 def _keys(thumbnails: np.ndarray, number: int, width: int) -> np.ndarray:
-    """All sums are whole numbers that float32 holds exactly, so every host computes the same keys."""
+    """Returns each thumbnail's sort key for round `number`.
+
+    All sums are integers that float32 represents exactly, so every host computes the same keys.
+    """
     length = thumbnails.shape[1]
     random = np.frombuffer(hashlib.shake_128(bytes([number])).digest((length + 1) * (_AXES + 1)), np.uint8)
     signs = (random[_AXES + 1 :] & 1).reshape(length, -1).astype(np.float32) * 2 - 1
@@ -58,7 +63,7 @@ def _keys(thumbnails: np.ndarray, number: int, width: int) -> np.ndarray:
 def _closest(
     thumbnails: np.ndarray, queries: np.ndarray, references: np.ndarray, places: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each query, the closest of the references around its place, and their squared distance."""
+    """Returns each query's closest reference among its neighbours in sorted order, and their squared distance."""
     around = references[(places[:, None] + np.arange(-_NEIGHBOURS, _NEIGHBOURS + 1)).clip(0, len(references) - 1)]
     differences = thumbnails.take(around, axis=0).astype(np.float32)
     differences -= thumbnails.take(queries, axis=0).astype(np.float32)[:, None]

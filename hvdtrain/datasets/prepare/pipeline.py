@@ -1,6 +1,6 @@
-"""Turns a source into shuffled shards at several sizes.
+"""Converts a source into shuffled shards at several image sizes.
 
-The shards depend only on the source, the settings, and the sides that an earlier cut gave its images.
+The shards depend only on the source, the settings, and any earlier assignment of its images to train and validation.
 """
 
 import math
@@ -75,11 +75,14 @@ def prepare(
     workers: int | None = None,
     run_tasks: RunTasks | None = None,
 ) -> Manifest:
-    """Continues an interrupted run, and does nothing where DEST is finished.
+    """Writes the source to `dest` as shards, and returns the manifest.
 
-    The cut leaves each image on the side that it had before: in `earlier_set`, which by default is the set that is
-    replaced, or in the last cut of this source.
-    `run_tasks` replaces the local workers.
+    An interrupted run is resumed, and nothing is done if `dest` is already finished.
+
+    When a validation split is cut, each image stays in the split that it had before, either in `earlier_set` or in the
+    last cut of this source. `earlier_set` defaults to the set that is being replaced.
+
+    If `run_tasks` is given, it runs the tasks in place of the local worker processes.
     """
     sizes = sorted(set(sizes))
     paths = [source] if isinstance(source, Path) else list(source.values())
@@ -165,7 +168,8 @@ def _build(
     try:
         _check_skipped(spool, converted.skipped, {split: is_skipped[own] for split, own in rows.items()}, max_skipped)
     except InputError:
-        # The next run keeps the rest of the work, but must try these again: the fault may have been a passing one.
+        # The next run keeps the rest of the work, but must retry the skipped images, because the error may have been
+        # temporary.
         destination.discard_shards(dest)
         forget_chunks(spool, set(converted.extents[is_skipped, 0, 0].tolist()))
         raise
@@ -226,12 +230,16 @@ def _cut(
     planned: Manifest,
     earlier: EarlierCuts,
 ) -> dict[str, np.ndarray]:
-    """The rows of each split. The cut is kept beside the shards, so that a continued run writes the rest alike."""
+    """Cuts a validation split from the training rows, and returns the rows of each split.
+
+    The cut is saved beside the shards, so that a resumed run writes the remaining shards with the same cut.
+    """
     assert planned.val_fraction
     samples = source.splits[TRAIN]
     saved = destination.new_set_folder(dest) / "sides.npy"
     if not saved.exists():
-        # A picture is drawn by its largest file, so that a smaller copy that comes later does not move it.
+        # A picture's random key comes from its largest file, so that adding a smaller copy later does not change its
+        # split.
         largest_first = rows[np.lexsort((converted.digests[rows], -converted.file_sizes[rows]))]
         groups = group_copies(pictures, largest_first)
         keys = [random_key("cut", planned.seed, converted.digests.item(group[0])) for group in groups]
@@ -261,7 +269,7 @@ def _write_shards(
     sizes: Sequence[int],
     index: Index,
 ) -> None:
-    """`index` has all but the splits."""
+    """Writes the shards and the index of every size. `index` supplies all of the index's fields except the splits."""
     tasks = []
     owners = []
     for split, extents in splits.items():
@@ -280,7 +288,7 @@ def _write_shards(
 
 
 def _probe(splits: dict[str, list[Sample]], sizes: Sequence[int]) -> list[tuple[bytes, int]]:
-    """The first few readable images, each with the size of its records."""
+    """Converts the first few readable images, and returns each file's contents with the byte size of its records."""
     probes = []
     for sample in next(iter(splits.values()))[:_PROBED_IMAGES]:
         with suppress(InputError):

@@ -1,4 +1,7 @@
-"""One decode, then a JPEG for every size. Pillow handles the odd files; the rest go through libjpeg-turbo directly."""
+"""Decodes an image once and encodes a JPEG for every size.
+
+Ordinary JPEGs go directly through libjpeg-turbo, and Pillow decodes all other files.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -19,17 +22,19 @@ from hvdtrain.datasets.images import (
     read_header,
 )
 
-# A JPEG is decoded at a half, a quarter or an eighth only while the filter still has this much left to do.
+# A JPEG is decoded at a half, a quarter or an eighth of its size only if the resize filter must then still shrink it by
+# at least this factor.
 _DRAFT_MARGIN = 2
 _METADATA_BYTES = 2048
-# Antialiased bicubic. It is a third quicker than Lanczos, and differs from it by far less than JPEG's own error.
+# Antialiased bicubic. It is a third quicker than Lanczos, and the difference between them is far below JPEG's own
+# error.
 _BICUBIC = ResizeOptions(resize_alg=ResizeAlg.convolution(FilterType.catmull_rom), use_alpha=False)
 
 
 class Jpeg(NamedTuple):
     content: bytes
-    pixels: np.ndarray  # before they were encoded: one channel, or RGBX
-    white: int | None  # that was taken for an image of more than 8 bits
+    pixels: np.ndarray  # the pixels before encoding, with one channel or as RGBX
+    white: int | None  # the white level that was used, for an image of more than 8 bits
 
     @property
     def height(self) -> int:
@@ -41,7 +46,10 @@ class Jpeg(NamedTuple):
 
 
 def resize_to_all(encoded: bytes, sizes: Sequence[int], white: int | None = None) -> list[Jpeg]:
-    """Each size is a short side, and is made from the next larger. An image is never enlarged."""
+    """Returns a JPEG for each of `sizes`, which are lengths of the short side.
+
+    Each size is resized from the next larger size. An image is never enlarged.
+    """
     header = read_header(encoded)
     pixels, flawless, white = _decode(encoded, header, _DRAFT_MARGIN * max(sizes), white)
     shapes = [scaled_shape(header.height, header.width, size) for size in sizes]
@@ -60,9 +68,9 @@ def scaled_shape(height: int, width: int, short_side: int) -> tuple[int, int]:
 
 
 def _decode(encoded: bytes, header: Header, short_side: int, white: int | None) -> tuple[np.ndarray, bool, int | None]:
-    """The pixels, whether the file is a plain, flawless JPEG, and the white that was taken.
+    """Returns the pixels, whether the file is a plain JPEG without errors, and the white level that was used.
 
-    The pixels have one channel or four, which SIMD resizes faster than three.
+    The pixels have one channel or four, because SIMD code resizes four channels faster than three.
     """
     if header.plain:
         spare = min(header.height, header.width) // short_side
@@ -74,7 +82,10 @@ def _decode(encoded: bytes, header: Header, short_side: int, white: int | None) 
 
 
 def _is_quick_to_read(jpeg: bytes, header: Header) -> bool:
-    """Encoding again loses quality, so it is worth it only for progressive files and those that are mostly metadata."""
+    """Returns whether the JPEG is quick enough to read that it can be stored unchanged.
+
+    Re-encoding loses quality, so it is worthwhile only for progressive files and files that are mostly metadata.
+    """
     compact = len(jpeg) < _METADATA_BYTES + 3 * header.height * header.width
     return compact and not find_segment(jpeg, PROGRESSIVE_MARKER)
 
@@ -88,6 +99,7 @@ def resize(pixels: np.ndarray, height: int, width: int, options: ResizeOptions =
 
 @functools.cache
 def _resizer() -> Resizer:
-    # Once it has freed one large block, glibc keeps freed memory instead of faulting in new pages for every image.
+    # Allocate and free one large block. After that, glibc keeps freed memory instead of faulting in new pages for every
+    # image.
     np.empty(24 << 20, np.uint8)
     return Resizer()

@@ -1,4 +1,4 @@
-"""What `prepare` is asked for, as the command line and the Python API both read it."""
+"""The options of `prepare`, shared by the command line and the Python API."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,27 +41,27 @@ class SourceOptions:
     )
     label_base: int | None = _source(None, OneOf(0, 1), None, "the stored label of the first class")
     path_column: str | None = _source(
-        None, column_name, "COLUMN", "a list's column of paths, by its heading or its number from 1"
+        None, column_name, "COLUMN", "a list file's column of paths, by its heading or its number (from 1)"
     )
-    label_column: str | None = _source(None, column_name, "COLUMN", "a list's column of labels")
-    class_columns: Sequence[str] = _source((), column_list, "A,B", "a list's columns of 0 and 1, one for each class")
+    label_column: str | None = _source(None, column_name, "COLUMN", "a list file's column of labels")
+    class_columns: Sequence[str] = _source((), column_list, "A,B", "a list file's columns of 0 and 1, one per class")
 
 
 @dataclass(frozen=True)
 class PrepareOptions(SourceOptions):
     sizes: Sequence[int] = _flag(
-        DEFAULT_SIZES, whole_numbers, "SIZES", "the short sides to write (default: 160,320)", one_of="sizes"
+        DEFAULT_SIZES, whole_numbers, "SIZES", "short-side lengths to write (default: 160,320)", one_of="sizes"
     )
     strategy: str | None = _flag(
-        None, str, "TABLE", "write the sizes that this table's data_dir folders name", one_of="sizes"
+        None, str, "TABLE", "write the sizes that this strategy table's data_dir values name", one_of="sizes"
     )
-    val_fraction: float = _flag(0, share, "SHARE", "cut this share of each class for validation")
-    seed: int = _flag(0, at_least(0), "N", "the seed of the shuffle and the cut (default: {default})")
+    val_fraction: float = _flag(0, share, "SHARE", "hold out this fraction of each class for validation")
+    seed: int = _flag(0, at_least(0), "N", "the seed of the shuffle and the validation split (default: {default})")
     max_skipped: float = _flag(
-        DEFAULT_MAX_SKIPPED, share, "SHARE", "fail if more of a split is unreadable (default: {default})"
+        DEFAULT_MAX_SKIPPED, share, "SHARE", "the largest unreadable fraction allowed in a split (default: {default})"
     )
     workers: int | None = _flag(
-        None, at_least(1), "N", "the number of processes (default: all cores; under mpirun, 1 a rank)"
+        None, at_least(1), "N", "the number of processes (default: all cores; under mpirun, 1 per rank)"
     )
     white: int | None = _flag(
         None,
@@ -69,7 +69,7 @@ class PrepareOptions(SourceOptions):
         "LEVEL",
         "the value of white in images of more than 8 bits (default: 255, 4095 or 65535, by the brightest sample)",
     )
-    earlier_set: Path | None = _flag(None, path, "DIR", "a prepared set whose images keep their side of the cut")
+    earlier_set: Path | None = _flag(None, path, "DIR", "keep each image in the split it has in this prepared set")
     overwrite: bool = _flag(False, bare_switch, None, "replace a set that was prepared in DEST before")
 
 

@@ -1,7 +1,8 @@
-"""The two kinds of task in `prepare`.
+"""The two kinds of task in `prepare`: converting a chunk of images, and writing a shard.
 
-Chunks read the source in its own order and leave finished records in a spool. Shards then collect those records in
-shuffled order. A task whose file exists is not done again, which is all that continuing after a kill takes.
+Chunk tasks read the source in its own order and write finished records to the spool, a temporary folder. Shard tasks
+then collect those records in shuffled order. A task whose output file exists is not run again, which is all that is
+needed to resume after a kill.
 """
 
 import json
@@ -26,7 +27,7 @@ from hvdtrain.datasets.sources.source import Sample
 from hvdtrain.errors import InputError
 
 WRITE_FIX = "The folder needs room and write permission, and under mpirun all ranks must share it."
-ClassOfImage = str | Sequence[int]  # its name; in multi-label data, the numbers of all
+ClassOfImage = str | Sequence[int]  # the class name or, in multi-label data, the numbers of all the image's classes
 
 
 @dataclass(frozen=True)
@@ -34,18 +35,18 @@ class Chunk:
     spool: Path
     number: int
     samples: Sequence[Sample]
-    classes: Sequence[ClassOfImage]  # of each sample
+    classes: Sequence[ClassOfImage]  # one entry for each sample
     sizes: Sequence[int]
-    white: int | None  # for deep images; None lets each take the lowest that fits it
+    white: int | None  # the white level for images of more than 8 bits; with None, each uses the lowest that fits it
 
 
 class Converted(NamedTuple):
     extents: np.ndarray  # [sample, size, (chunk, offset, length)]; the length is 0 for a skipped image
-    skipped: list[str]  # a message for each
-    digests: np.ndarray  # of each image's file; 0 where it cannot be read
+    skipped: list[str]  # an error message for each skipped image
+    digests: np.ndarray  # the digest of each image's file, or 0 if it cannot be read
     file_sizes: np.ndarray
     thumbnails: np.ndarray
-    whites: list[int]  # that were taken for deep images
+    whites: list[int]  # the white levels that were used for images of more than 8 bits
 
     @classmethod
     def joined(cls, parts: Sequence["Converted"]) -> "Converted":
@@ -74,7 +75,7 @@ def make_jpegs(sample: Sample, content: bytes, sizes: Sequence[int], white: int 
 
 
 def make_records(sample: Sample, jpegs: Sequence[Jpeg], own: ClassOfImage) -> list[bytes]:
-    """A framed record for each size."""
+    """Returns a framed TFRecord record for each size of the image."""
     labels: dict[str, str | int | list[int]]
     if isinstance(own, str):
         labels = {"image/class/label": sample.label + 1, "image/class/synset": own}
@@ -139,7 +140,7 @@ def write_shard(task: ShardTask) -> ShardScan:
 
 
 def _write_records(chunk: Chunk, path: Path) -> dict[str, Any]:
-    """Returns the chunk's summary."""
+    """Converts the chunk's images, writes their records to `path`, and returns the chunk's summary."""
     summary: dict[str, Any] = {"lengths": [], "skipped": [], "digests": [], "file_sizes": []}
     thumbnails = np.zeros((len(chunk.samples), THUMBNAIL_SIDE, THUMBNAIL_SIDE, 4), np.uint8)
     whites = set()

@@ -12,7 +12,7 @@ from hvdtrain.errors import InputError
 
 
 def examples_of(dest: Path) -> Iterator[tuple[str, Example]]:
-    """Each record of the smallest size, with its split. A damaged set gives what can still be read."""
+    """Yields the split and the example of each record of the smallest size. Skips unreadable parts of the set."""
     if not (manifest := load_manifest(dest)):
         return
     with suppress(InputError):

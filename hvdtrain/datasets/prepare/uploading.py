@@ -1,4 +1,7 @@
-"""A DEST in an object store: the set is built on a disk and then uploaded, its indexes and its manifest last."""
+"""Prepares a data set whose DEST is in an object store.
+
+The set is built on a local disk and then uploaded. Its indexes and its manifest are uploaded last.
+"""
 
 import fnmatch
 import json
@@ -42,10 +45,10 @@ def uploaded_set(dest: Path, signature: str) -> Manifest | None:
 def build_and_upload(
     dest: StorePath, planned: Manifest, overwrite: bool, build: Callable[[Path], Manifest], if_busy: Callable[[], None]
 ) -> Manifest:
-    """`build` prepares the set in a local folder."""
+    """Calls `build` to prepare the set in a local folder, uploads the set to `dest`, and returns its manifest."""
     workshop = cache_dir() / "preparing" / dest.local_name()
     with locked_folder(workshop, "Set HVDTRAIN_CACHE to a folder that can hold the set.", if_busy):
-        _own_sizes(dest, planned, overwrite)  # a refusal leaves no lease in a folder of others
+        _own_sizes(dest, planned, overwrite)  # check first, so that a refusal leaves no lease in others' folders
         lease = Lease(dest, workshop)
         built = workshop / "set"
         try:
@@ -53,7 +56,7 @@ def build_and_upload(
             manifest = _built_before(built, planned, overwrite) or build(built)
             _upload(built, dest, sizes, lease.confirm)
         except Unreachable:
-            lease.abandon()  # releasing would wait as long again
+            lease.abandon()  # releasing the lease would wait just as long for the store again
             raise
         finally:
             with suppress(HvdtrainError):
@@ -64,7 +67,7 @@ def build_and_upload(
 
 
 def _built_before(built: Path, planned: Manifest, overwrite: bool) -> Manifest | None:
-    """The set whose upload was cut short. Any other whole set there is deleted."""
+    """Returns the manifest of a matching local set whose upload was interrupted. Deletes any other complete set."""
     manifest = None if overwrite else destination.finished_set(built, planned.signature)
     if manifest and manifest.stamp == planned.stamp:
         return manifest
@@ -75,7 +78,10 @@ def _built_before(built: Path, planned: Manifest, overwrite: bool) -> Manifest |
 
 
 def _own_sizes(dest: StorePath, planned: Manifest, overwrite: bool) -> set[int]:
-    """The size folders that `prepare` has written or will write. Refuses before anything is changed."""
+    """Returns the sizes whose folders `prepare` has written or will write.
+
+    Raises an error, before anything is changed, if DEST holds files that may not be replaced.
+    """
     finished = load_manifest(dest)
     ours = {*(finished.sizes if finished else []), *_read_mark(dest).get("sizes", [])}
     destination.refuse_to_replace(dest, finished, planned, overwrite, ours)
@@ -83,7 +89,11 @@ def _own_sizes(dest: StorePath, planned: Manifest, overwrite: bool) -> set[int]:
 
 
 def _upload(built: Path, dest: StorePath, sizes: set[int], guard: Guard) -> None:
-    """The mark names the build whose objects are there, so that only the upload of that very build is continued."""
+    """Uploads the built set to `dest`, replacing any earlier set.
+
+    A marker object in `dest` names the build that is being uploaded, so that an interrupted upload is resumed only for
+    that same build.
+    """
     if not (build_file := built / _BUILD_NAME).exists():
         write_atomically(build_file, secrets.token_hex(8))
     build = build_file.read_text()

@@ -14,7 +14,7 @@ from loky import ProcessPoolExecutor
 
 from hvdtrain.errors import HvdtrainError
 
-# Takes a function, its tasks, and what to call as each task ends. Returns the results in the order of the tasks.
+# Takes a function, its tasks, and a callback to call as each task ends. Returns the results in the order of the tasks.
 RunTasks = Callable[[Callable[[Any], Any], Sequence[Any], Callable[[], None]], list[Any]]
 
 
@@ -24,10 +24,11 @@ def usable_cores() -> int:
 
 @contextmanager
 def local_workers(count: int) -> Iterator[RunTasks]:
-    # loky's workers are not forked, which is unsafe once TensorFlow or MPI has started threads. Nor do they run the
-    # user's script again, as those of multiprocessing would.
+    # loky is used because it does not fork its workers, and forking is unsafe once TensorFlow or MPI has started
+    # threads. Its workers also do not run the user's script again, as multiprocessing's workers would.
     pool = ProcessPoolExecutor(count, initializer=_follow_parent, initargs=(os.getpid(),)) if count > 1 else None
-    warnings.filterwarnings("ignore", "A worker stopped while some jobs")  # loky replaces one whose memory has grown
+    # loky gives this warning when it replaces a worker whose memory has grown.
+    warnings.filterwarnings("ignore", "A worker stopped while some jobs")
 
     def run(function: Callable[[Any], Any], tasks: Sequence[Any], on_done: Callable[[], None]) -> list[Any]:
         results = []
@@ -50,7 +51,7 @@ def local_workers(count: int) -> Iterator[RunTasks]:
 
 
 def _follow_parent(parent: int) -> None:
-    """Leaves Ctrl-C to the parent, and ends with it even when it is killed."""
+    """Makes this worker ignore Ctrl-C, which the parent handles, and exit when the parent ends or is killed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def watch() -> None:

@@ -1,4 +1,4 @@
-"""Fetches whole splits ahead of their readers, which would otherwise wait for one shard after another."""
+"""Downloads whole splits in advance, so that their readers do not have to wait for one shard after another."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -33,7 +33,7 @@ def download(splits: Iterable[object], while_waiting: Callable[[], None]) -> Non
 
 
 def download_in_background(splits: Iterable[object], on_arrival: Callable[[], None]) -> None:
-    """In this order, through any outage."""
+    """Downloads the splits' missing shards in the background, in the order given, retrying through any outage."""
     missing = _missing(splits)
 
     def fetch(shard: Path) -> None:
@@ -43,7 +43,7 @@ def download_in_background(splits: Iterable[object], on_arrival: Callable[[], No
         on_arrival()
 
     def fetch_all() -> None:
-        with suppress(HvdtrainError):  # the shard's reader meets the same fault, and reports it
+        with suppress(HvdtrainError):  # the shard's reader will get the same error and report it
             in_parallel(fetch, [*missing])
 
     if missing:
@@ -51,7 +51,7 @@ def download_in_background(splits: Iterable[object], on_arrival: Callable[[], No
 
 
 def _missing(sources: Iterable[object]) -> dict[Path, Fetcher]:
-    """Local splits and synthetic data have none."""
+    """Returns the shards that are not yet downloaded, with their fetchers. Local and synthetic data have none."""
     return {
         shard: split.fetch
         for split in sources

@@ -1,4 +1,4 @@
-"""Labelled images as tf.train.Example messages, read and written with protobuf alone."""
+"""Reads and writes labelled images as tf.train.Example messages, using only protobuf."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 from google.protobuf.message import DecodeError
 
-# Wire-compatible with TensorFlow's. Its map is a list here, which keeps the written bytes in one order.
+# This schema is wire-compatible with TensorFlow's. It declares the map of features as a list, so that the features are
+# always written in the same order.
 _SCHEMA = """
 name: "example.proto" syntax: "proto3"
 message_type { name: "Bytes" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_BYTES } }
@@ -21,21 +22,22 @@ message_type { name: "Example" field { name: "features" number: 1 type_name: "Fe
 _POOL = descriptor_pool.DescriptorPool()
 _POOL.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
 _Message: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Example"))
-# With no image/class/label, so that no reader takes a combination for a class.
+# Multi-label records have these keys and no image/class/label, so that no reader mistakes the number of a combination
+# of classes for a class.
 LABEL_SET = "image/class/label_set"
 LABELS = "image/class/labels"
 
 
 class Example(NamedTuple):
     image: bytes
-    label: int  # as stored: from 0 or from 1
+    label: int  # as stored, so the numbering may start at 0 or at 1
     synset: str
     name: str
-    labels: tuple[int, ...] | None = None  # of multi-label data, where `label` numbers the combination
+    labels: tuple[int, ...] | None = None  # the classes in multi-label data, where `label` numbers their combination
 
 
 def parse_example(payload: bytes) -> Example:
-    """Reads Inception's and TFDS's keys. Raises ValueError with the cause."""
+    """Parses a record that has Inception's or TFDS's keys. Raises ValueError with the cause if it cannot."""
     try:
         features = {entry.key: entry.feature for entry in _Message.FromString(payload).features.entries}
     except DecodeError as error:

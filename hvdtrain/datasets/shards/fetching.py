@@ -1,4 +1,4 @@
-"""A folder of shards in an object store. Its index is fetched at once, and each shard when it is first needed."""
+"""Reads a folder of shards in an object store. The index is fetched at once, and each shard when first needed."""
 
 import fnmatch
 import hashlib
@@ -32,7 +32,7 @@ def open_folder(path: Path, stage_dir: Path | None = None) -> ShardFolder:
 
 @dataclass(frozen=True)
 class Fetcher:
-    """Any thread or process of a host may call it, and each file is still downloaded once."""
+    """Downloads a file when called. Each file is downloaded once, however many of a host's threads or processes ask."""
 
     remote: StorePath
     local: Path
@@ -90,7 +90,10 @@ class FetchedFolder(ShardFolder):
         yield SCAN_VERSION, self.local.parts[-2:]
 
     def _cache(self, path: StorePath, stage_dir: Path | None) -> Path:
-        """Named after the objects' versions, so that shards of a set and of its replacement never mix."""
+        """Creates and returns the local cache folder, and deletes outdated copies.
+
+        The folder's name depends on the objects' versions, so that shards of a set and of its replacement never mix.
+        """
         if stage_dir:
             require_local(stage_dir)
         copies = (stage_dir or cache_dir() / "shards") / f"hvdtrain-{path.local_name()}"
@@ -105,7 +108,7 @@ class FetchedFolder(ShardFolder):
 
 
 def _objects_in(folder: StorePath) -> dict[str, Entry]:
-    """As `names_in`, with its train/ and validation/ folders."""
+    """Returns the objects in the folder and in its train/ and validation/ subfolders, like `names_in`."""
     objects = folder.objects(recursive=False)
     if INDEX_NAME not in objects:
         for inner in folder.iterdir():

@@ -1,4 +1,4 @@
-"""A folder of TFRecord shards, ours or foreign: its splits, its index and its classes."""
+"""Reads the splits, index and classes of a folder of TFRecord shards, written by `prepare` or by another tool."""
 
 import functools
 import hashlib
@@ -44,13 +44,16 @@ from hvdtrain.locations import cache_dir
 from hvdtrain.terminal import say
 
 UNFINISHED_NAME = ".preparing"
-SCAN_VERSION = 2  # of what indexing finds out; an index in the cache from another version is made again
+SCAN_VERSION = 2  # the version of the data that indexing collects; a cached index of another version is rebuilt
 
 
 class ShardFolder:
-    """Listing one is quick. `index()` reads foreign shards through the first time."""
+    """A folder of TFRecord shards.
 
-    fetch: Fetch | None = None  # for shards that have yet to arrive in `local`
+    Creating this object is quick. If another tool wrote the shards, the first `index()` reads them in full.
+    """
+
+    fetch: Fetch | None = None  # downloads a shard that is not yet in `local`
 
     def __init__(self, path: Path) -> None:
         is_unfinished = os.path.exists(path.absolute().parent / UNFINISHED_NAME)  # noqa: PTH110  (a Path may raise)
@@ -75,7 +78,7 @@ class ShardFolder:
         return "prepared" if self.own_index else "tfds" if self._is_tfds else "inception"
 
     def files(self) -> list[str]:
-        """All that a copy of this folder needs."""
+        """Returns the names of all files that a copy of this folder needs."""
         shards = [name for group in self.shards.values() for name in group]
         return [*shards, *self._metadata, *(index_files(self.shards) if self.own_index else [])]
 
@@ -98,7 +101,7 @@ class ShardFolder:
         return missing_shards(self.path, self.shards[split])
 
     def index(self, on_progress: OnProgress | None = None) -> Index:
-        """Raises the first fault that shows without reading the images."""
+        """Returns the index. Raises the first error that can be detected without reading the images."""
         for split in self.shards:
             for error in self.absent_shards(split):
                 raise error
@@ -178,12 +181,12 @@ def _usable_index(cache: Path) -> Index | None:
 
 
 def _is_our_index(path: Path) -> bool:
-    """Other tools also write an index.json."""
+    """Returns whether hvdtrain wrote this index.json. Other tools use the same file name."""
     return stated_class_names(DiskFile(str(path))) is not None or any(path.parent.glob("index-*.bin"))
 
 
 def names_in(folder: Path) -> list[str]:
-    """Its entries, and those of its train/ and validation/ folders."""
+    """Returns the relative names of the entries in the folder and in its train/ and validation/ subfolders."""
     with reading(folder):
         entries = list(folder.iterdir())
         for entry in list(entries):

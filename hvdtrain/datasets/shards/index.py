@@ -1,4 +1,4 @@
-"""The index of a folder of shards: where every record lies, so that any can be read at once."""
+"""The index of a folder of shards. It stores the position of every record, which allows random access."""
 
 import hashlib
 import json
@@ -20,20 +20,20 @@ from hvdtrain.errors import InputError
 
 INDEX_VERSION = 1
 _MULTI_LABEL_VERSION = 2  # adds label_sets; other data keeps version 1, which every release reads
-_DEEP_VERSION = 3  # adds white, with or without label_sets
+_DEEP_VERSION = 3  # adds the white level, with or without label_sets
 INDEX_NAME = "index.json"
 
 ROW = np.dtype(
     [
         ("offset", "<u8"),
-        ("length", "<u4"),  # of the payload
+        ("length", "<u4"),  # the length of the payload
         ("checksum", "<u4"),
-        ("image_start", "<u4"),  # in the payload
+        ("image_start", "<u4"),  # the image's offset in the payload
         ("image_length", "<u4"),
-        ("label", "<i4"),  # as stored
+        ("label", "<i4"),  # the label as the record stores it
         ("height", "<u2"),
         ("width", "<u2"),
-        ("plain", "?"),  # false: transcoded on reading
+        ("plain", "?"),  # if false, the image is transcoded to a plain JPEG when it is read
     ]
 )
 
@@ -53,7 +53,7 @@ class ShardScan:
     rows: np.ndarray
     synsets: dict[int, str]
     is_multi_label: bool = False
-    white: int = 0  # the highest that a deep image needs
+    white: int = 0  # the highest white level that any image of more than 8 bits needs
 
 
 @dataclass(frozen=True)
@@ -67,13 +67,13 @@ class SplitIndex:
 @dataclass(frozen=True)
 class Index:
     splits: dict[str, SplitIndex]
-    class_names: list[str] | None  # only `prepare` knows them for certain; its labels start at 1
+    class_names: list[str] | None  # known for certain only if `prepare` wrote the shards, whose labels then start at 1
     label_sets: Combinations | None = None
-    white: int | None = None  # shared by all images that have, or had, more than 8 bits
+    white: int | None = None  # the white level shared by all images that have, or had, more than 8 bits
 
 
 def read_examples(file: File) -> Iterator[tuple[int, bytes, int, Example]]:
-    """Offset, payload, checksum and contents of each record of a shard."""
+    """Yields the offset, payload, checksum and parsed example of each record of a shard."""
     with reading(file), file.open() as stream:
         for offset, payload, checksum in tfrecord.read_records(stream, file):
             try:
@@ -158,7 +158,7 @@ def digest_of(rows: np.ndarray) -> str:
 
 
 def index_files(splits: Mapping[str, object]) -> list[str]:
-    """The description comes last: where it exists, the rest does."""
+    """Returns the names of the index's files. index.json is last, so that the other files exist whenever it does."""
     return [*map(_rows_name, splits), INDEX_NAME]
 
 
@@ -177,7 +177,7 @@ def save_index(folder: Path, index: Index) -> None:
 
 
 def stated_class_names(file: File) -> list[str] | None:
-    """None where the file is another tool's index.json."""
+    """Returns the class names in an index.json, or None if another tool wrote the file."""
     try:
         return json.loads(file.read())["class_names"]
     except (ValueError, KeyError, TypeError):

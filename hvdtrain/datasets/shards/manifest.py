@@ -1,4 +1,7 @@
-"""DEST/manifest.json: what `prepare` made, and from what. It is written last, so it also says that the set is whole."""
+"""Reads and writes DEST/manifest.json, which records what `prepare` made and from what source.
+
+The manifest is written last, so its presence also shows that the data set is complete.
+"""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -15,7 +18,7 @@ MANIFEST_NAME = "manifest.json"
 
 @dataclass(frozen=True)
 class Manifest:
-    signature: str  # of the source's listing and the settings
+    signature: str  # a digest of the source's list of files and of the settings
     source_layout: str
     sizes: list[int]
     seed: int
@@ -24,15 +27,15 @@ class Manifest:
     skipped: list[str]
     label_base: int = 1
     left_out: list[LeftOut] = field(default_factory=list)  # not in version 1
-    # Not in versions 1 and 2:
-    val_fraction: float | None = None  # 0 where nothing was cut
-    white: int | None = None  # of the images that had more than 8 bits
+    # The next four fields are not in versions 1 and 2.
+    val_fraction: float | None = None  # 0 if no validation split was cut
+    white: int | None = None  # the white level of the images that had more than 8 bits
     contents: str | None = None  # a digest of the bytes of all images
-    stamp: str | None = None  # a digest of the times at which their files were changed
+    stamp: str | None = None  # a digest of the times at which the image files were changed
     version: int = MANIFEST_VERSION
 
     def document(self) -> dict[str, Any]:
-        """What `prepare` answers."""
+        """Returns the manifest as the dictionary that `prepare` reports as its result."""
         return {"layout": self.source_layout, "classes": len(self.class_names), **asdict(self)}
 
 
@@ -41,7 +44,7 @@ def save_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def load_manifest(folder: Path) -> Manifest | None:
-    """None where there is none, or another program's."""
+    """Returns the folder's manifest, or None if there is none or another program wrote it."""
     path = folder / MANIFEST_NAME
     try:
         document = json.loads(path.read_bytes())

@@ -1,4 +1,4 @@
-"""Which files are the TFRecord shards of which split, and whether any is missing."""
+"""Recognises TFRecord shards and their splits by file name, and detects missing shards."""
 
 import re
 from collections import defaultdict
@@ -10,7 +10,7 @@ from hvdtrain.errors import InputError
 
 TRAIN = "train"
 VALIDATION = "validation"
-# In order of preference: `test` stands in only where there is no validation split.
+# The spellings are in order of preference, so `test` is used only if there is no validation split.
 SPLIT_SPELLINGS = {TRAIN: ("train", "training"), VALIDATION: ("validation", "val", "valid", "test")}
 SPLIT_WORDS = "|".join(word for words in SPLIT_SPELLINGS.values() for word in words)
 
@@ -25,7 +25,7 @@ Found = TypeVar("Found")
 
 
 def choose_splits(by_word: Mapping[str, Found]) -> dict[str, Found]:
-    """Maps what a source calls its splits, in lower case, to `train` and `validation`."""
+    """Returns the entries for `train` and `validation` from a mapping keyed by a source's lower-case split names."""
     spelt = {split: [word for word in words if word in by_word] for split, words in SPLIT_SPELLINGS.items()}
     return {split: by_word[words[0]] for split, words in spelt.items() if words}
 
@@ -51,7 +51,7 @@ def missing_shard(shard: object) -> InputError:
 
 
 def missing_shards(folder: object, names: Sequence[str]) -> list[InputError]:
-    """Goes by names such as train-00003-of-01024, numbered from 0 or from 1."""
+    """Returns an error for each gap in a series of names such as train-00003-of-01024, numbered from 0 or from 1."""
     matches = [match for name in names if (match := _NUMBERED.fullmatch(name))]
     series = {f"{match[1]}*-of-{match[3]}" for match in matches}
     if len(series) > 1:

@@ -1,4 +1,4 @@
-"""Reads records by their place in a split's shards, and checks each."""
+"""Reads records by their position in a split's shards, and verifies their checksums."""
 
 import os
 import resource
@@ -15,14 +15,14 @@ from hvdtrain.datasets.shards import tfrecord
 from hvdtrain.datasets.shards.examples import parse_example
 from hvdtrain.datasets.shards.index import replaced_record, unreadable_record
 
-# A record's address is its shard's number and then these fields of its row in the index.
+# A record's address is its shard's number, followed by these fields of its row in the index.
 ADDRESS_FIELDS = ("offset", "length", "checksum", "image_start", "image_length", "plain")
 
-Fetch = Callable[[Path], None]  # returns once that shard is on the disk
+Fetch = Callable[[Path], None]  # a function that returns once the given shard is on the local disk
 
 
 class RecordReader:
-    """Needs no index, so it is cheap to send to another process. Safe to call from many threads."""
+    """Reads records by address. It is thread-safe, and holds no index, so it is cheap to send to another process."""
 
     def __init__(self, shards: Sequence[Path], fetch: Fetch | None = None, white: int | None = None) -> None:
         self._shards = shards
@@ -36,9 +36,9 @@ class RecordReader:
         return RecordReader, (self._shards, self._fetch, self._white)
 
     def read(self, addresses: np.ndarray) -> list[bytes]:
-        """Upright grey or colour JPEGs, whatever the records hold."""
+        """Returns the images as upright grey or colour JPEGs, whatever format the records hold."""
         rows = addresses.tolist()
-        for shard, offset, length, *_ in rows:  # a slow disk then works on all of them at once
+        for shard, offset, length, *_ in rows:  # request all records first, so that a slow disk reads them in parallel
             if (descriptor := self._descriptors.get(shard)) is not None:
                 os.posix_fadvise(descriptor, offset, length + tfrecord.FRAMING_BYTES, os.POSIX_FADV_WILLNEED)
         return [self._read_image(*row) for row in rows]
@@ -47,7 +47,7 @@ class RecordReader:
         return tfrecord.place(self._shards[address[0]], int(address[1]))
 
     def source_name(self, address: np.ndarray) -> str:
-        """What the image was called where it came from, or else where its record lies."""
+        """Returns the image's name in its source, or the record's location if no name is stored."""
         return parse_example(self._read_payload(*address[:4].tolist())).name or self.locate(address)
 
     def _read_image(
@@ -77,12 +77,16 @@ class RecordReader:
 
     @contextmanager
     def _opened(self, shard: int) -> Iterator[int]:
-        """Opening costs a round trip on NFS, so shards stay open while half of the process's limit is free."""
+        """Yields a file descriptor for the shard.
+
+        Opening a file costs a round trip on NFS, so shards stay open as long as half of the process's limit on open
+        files is free.
+        """
         if (descriptor := self._descriptors.get(shard)) is None:
             if self._fetch:
                 self._fetch(self._shards[shard])
             descriptor = os.open(self._shards[shard], os.O_RDONLY)
-            if descriptor < self._descriptor_ceiling:  # descriptors are numbered from the lowest free one
+            if descriptor < self._descriptor_ceiling:  # a new descriptor always gets the lowest free number
                 self._descriptors.setdefault(shard, descriptor)
         try:
             yield descriptor

@@ -19,7 +19,7 @@ from hvdtrain.stores.path import store_path
 
 
 class Split:
-    """Record i is the same picture in every size folder of a prepared set."""
+    """One split of a folder of shards. Record i is the same picture in every size folder of a prepared set."""
 
     def __init__(
         self,
@@ -32,27 +32,27 @@ class Split:
     ) -> None:
         self.count = len(index.rows)
         self.class_names = classes.names
-        # Of the contents, so that it is the same on every host and copy.
+        # The fingerprint depends only on the contents, so it is the same on every host and for every copy.
         self.fingerprint = hashlib.sha256(f"{index.digest} {classes.base} {len(classes.names)}".encode()).hexdigest()
         self.shards = tuple(folder / shard.name for shard in index.shards)
         self._stored = index.rows["label"] - np.int32(classes.base)
         self._label_sets = None if combinations is None else LabelSets(combinations, len(classes.names))
         self.is_multi_label = combinations is not None
-        # Height and width of the JPEG that `read` returns.
+        # The height and width of each JPEG that `read` returns.
         self.sizes: np.ndarray = np.stack([index.rows["height"], index.rows["width"]], axis=1, dtype=np.int32)
         self._rows = index.rows
         self._shard_ends = np.cumsum([shard.records for shard in index.shards])
-        self.fetch = fetch  # None where the shards are read in place
-        self.white = white  # of the images that have, or had, more than 8 bits
+        self.fetch = fetch  # None if the shards are read in place
+        self.white = white  # the white level of the images that have, or had, more than 8 bits
         self.reader = RecordReader(self.shards, fetch, white)
 
     @functools.cached_property
     def labels(self) -> np.ndarray:
-        """One class for each image. In multi-label data that is its rarest, by which balanced sampling goes."""
+        """Returns one class per image. In multi-label data it is the image's rarest class, for balanced sampling."""
         return self._label_sets.rarest(self._stored) if self._label_sets else self._stored
 
     def targets(self, indices: np.ndarray) -> np.ndarray:
-        """What the model is to answer: a class for each image, or in multi-label data a row of 0 and 1."""
+        """Returns the model's targets: a class for each image, or a multi-hot row in multi-label data."""
         return self._label_sets.multi_hot(self._stored[indices]) if self._label_sets else self._stored[indices]
 
     def class_counts(self) -> np.ndarray:
@@ -61,7 +61,7 @@ class Split:
         return np.bincount(self._stored, minlength=len(self.class_names))
 
     def matched_to(self, class_names: Sequence[str], is_multi_label: bool) -> LabelMap:
-        """For scoring a model of these classes."""
+        """Returns the mapping from this split's classes to the outputs of a model with `class_names`, for scoring."""
         if is_multi_label:
             return match_classes(self.class_names, class_names)
         if self.is_multi_label:
@@ -69,7 +69,10 @@ class Split:
         return match_for_scoring(self.class_names, class_names, self.labels)
 
     def require_white(self, white: int | None) -> None:
-        """Refuses deep images on another scale than those that a model was trained on."""
+        """Raises InputError if this split's white level differs from `white`, that of a model's training images.
+
+        Only images of more than 8 bits have a white level.
+        """
         if white and self.white and self.white != white:
             raise InputError(
                 f"its images of more than 8 bits have their white at {self.white}, and the model's training images at "
@@ -77,11 +80,11 @@ class Split:
             )
 
     def read(self, indices: np.ndarray) -> list[bytes]:
-        """Upright grey or colour JPEGs, whatever the records hold. Safe to call from many threads."""
+        """Returns the images as upright grey or colour JPEGs, whatever format the records hold. It is thread-safe."""
         return self.reader.read(self.addresses(indices))
 
     def addresses(self, indices: np.ndarray) -> np.ndarray:
-        """What `reader` needs to find these records."""
+        """Returns the addresses that `reader` needs to find these records."""
         rows = self._rows[indices]
         shards = np.searchsorted(self._shard_ends, indices, side="right")
         return np.stack([shards, *(rows[name].astype(np.int64) for name in ADDRESS_FIELDS)], axis=1)
@@ -101,7 +104,10 @@ def open_split(
     on_progress: Callable[[], None] | None = None,
     stage_dir: Path | None = None,
 ) -> Split:
-    """Opens a prepared set, or Inception or TFDS records in place. Classes are settled for the folder as a whole."""
+    """Opens a split of a prepared set, or of Inception or TFDS records in place.
+
+    The classes are determined from all splits of the folder together.
+    """
     require_existing(data_dir)
     shards = open_folder(store_path(folder) or data_dir / folder, stage_dir)
     shards.require_shards(prefix)

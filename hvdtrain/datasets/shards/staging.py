@@ -1,4 +1,4 @@
-"""Random reads are slow on cold EBS and NFS. These read the shards once, in order, before training needs them."""
+"""Reads or copies shards sequentially before training needs them, because random reads are slow on cold EBS and NFS."""
 
 import hashlib
 import os
@@ -18,7 +18,7 @@ _BLOCK_BYTES = 8 << 20
 
 
 def warm(shards: Iterable[Path], on_progress: Callable[[], None] | None = None) -> None:
-    """Fills the page cache, and makes a volume restored from a snapshot fetch its blocks."""
+    """Reads the shards once to fill the page cache, and to make a volume restored from a snapshot fetch its blocks."""
     for shard in shards:
         for _ in _blocks(shard, on_progress):
             pass
@@ -30,7 +30,7 @@ def stage(
     """Copies the folders' shards and returns the new data_dir. Files that are already there are kept."""
     require_existing(data_dir)
     require_local(stage_dir)
-    # A folder for each source, so that two sets whose shards have the same names never mix.
+    # Each source gets its own folder, so that two sets whose shards have the same names never mix.
     staged = stage_dir / f"hvdtrain-{hashlib.sha256(os.fsencode(data_dir.resolve())).hexdigest()[:12]}"
     copies: dict[Path, Path] = {}
     outdated: set[Path] = set()
@@ -65,7 +65,7 @@ def _copy(source: Path, copy: Path, readers: Readers, on_progress: Callable[[], 
     _, modified = _stamp(source)
     with atomic_file(copy) as file:
         file.writelines(_blocks(source, on_progress))
-    readers.restrict(copy)  # until now, the staged folder has guarded it
+    readers.restrict(copy)  # until now, the staged folder's permissions have protected the copy
     os.utime(copy, ns=(modified, modified))
 
 

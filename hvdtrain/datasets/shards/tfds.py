@@ -1,4 +1,4 @@
-"""The metadata that TensorFlow Datasets keeps beside its records."""
+"""Reads the metadata that TensorFlow Datasets keeps beside its records."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -20,7 +20,7 @@ def stated_classes(files: Mapping[str, File]) -> Classes:
 
 
 def stated_counts(files: Mapping[str, File], shard_names: Iterable[str]) -> dict[str, int]:
-    """The number of records that each shard should hold, where it is stated."""
+    """Returns the number of records that each shard should hold, for the shards that the metadata lists."""
     splits = _json(files[_INFO]).get("splits", []) if _INFO in files else []
     by_ending = {
         f"{split.get('name')}.tfrecord-{number:05}-of-{len(split['shardLengths']):05}": int(count)

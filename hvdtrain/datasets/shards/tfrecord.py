@@ -1,4 +1,4 @@
-"""The TFRecord container: length, checksum of the length, payload, checksum of the payload."""
+"""The TFRecord format. Each record holds a length, the length's checksum, a payload and the payload's checksum."""
 
 import struct
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def frame(payload: bytes) -> bytes:
 
 
 def unframe(record: bytes, shard: object, offset: int) -> tuple[bytes, int]:
-    """The payload and checksum of the record at the start of `record`. `shard` and `offset` are for messages."""
+    """Returns the payload and checksum of the record at the start of `record`. `shard` and `offset` are for errors."""
     end = HEADER_BYTES + _payload_length(record, shard, offset)
     if len(record) < end + _FOOTER.size:
         raise damage(shard, offset, "the record is cut short")
@@ -43,7 +43,7 @@ def unframe(record: bytes, shard: object, offset: int) -> tuple[bytes, int]:
 
 
 def read_records(stream: IO[bytes], shard: object) -> Iterator[tuple[int, bytes, int]]:
-    """Offset, payload and checksum of each record."""
+    """Yields the offset, payload and checksum of each record."""
     offset = 0
     while header := stream.read(HEADER_BYTES):
         record = header + stream.read(_payload_length(header, shard, offset) + _FOOTER.size)

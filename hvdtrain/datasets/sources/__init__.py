@@ -1,1 +1,1 @@
-"""Data sets as they arrive: folders and archives, and a reader for each layout."""
+"""Reads source data sets as they are distributed, in folders or archives, with a reader for each layout."""

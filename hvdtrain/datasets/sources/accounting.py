@@ -1,4 +1,7 @@
-"""Finds all that a reader did not use. It looks only at the result, so no layout can overlook anything."""
+"""Finds the parts of a source that the layout's reader did not use.
+
+This module looks only at the reader's result, so it works for every layout and no reader can skip files unnoticed.
+"""
 
 import posixpath
 import re
@@ -29,7 +32,7 @@ _MOST_NAMED_IN_A_FOLDER = 10
 
 
 def unused_parts(tree: Tree, source: Source) -> list[LeftOut]:
-    """With paths from the tree's root, and the most images first."""
+    """Returns the unused parts of the tree, with paths relative to its root. Those with the most images come first."""
     listed = {sample.file for samples in source.splits.values() for sample in samples}
     used = _with_containers([*source.consulted, *listed])
     unused = {name: file for name, file in tree.files.items() if file not in used}
@@ -38,7 +41,7 @@ def unused_parts(tree: Tree, source: Source) -> list[LeftOut]:
     busy = {""}
     for folder in {posixpath.dirname(name) for name in tree.files if name not in unused}:
         busy.update(_folders_down_to(folder))
-    if tree.given_list:  # it may lie in a working folder, among things that have nothing to do with it
+    if tree.given_list:  # the list may be in a working folder, among unrelated files
         homes = {posixpath.dirname(name).partition("/")[0] for name, file in tree.files.items() if file in listed}
         unused = {name: file for name, file in unused.items() if _belongs_to_list(name, homes)}
     images = Tree(tree.place, unused, []).images()
@@ -59,13 +62,17 @@ def unused_parts(tree: Tree, source: Source) -> list[LeftOut]:
 
 
 def missing_split(part: LeftOut, source: Source) -> str | None:
-    """The split that an unopened archive is named for, if the source has none such."""
+    """Returns the split that an unopened archive's name mentions, if the source lacks that split."""
     split = split_kind(split_in(posixpath.basename(part.path.rstrip("/"))))
     return split if part.why == PACKED and not is_held_out(part.path) and split not in source.splits else None
 
 
 def _belongs_to_list(name: str, homes: set[str]) -> bool:
-    """Whether a file is an image in the top folders of the listed ones, or another split's list or images."""
+    """Returns whether an unused file appears to belong to the same data set as the list that the user gave.
+
+    It does if it is an image in one of `homes`, the top folders of the listed images, or if it is another split's list
+    or image.
+    """
     folder, base = posixpath.split(name)
     top = folder.partition("/")[0]
     if has_image_suffix(base):

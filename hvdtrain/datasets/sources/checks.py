@@ -1,4 +1,4 @@
-"""Looks over a source that has been read, as a careful person would."""
+"""Sanity checks that look for signs that a source has been misread."""
 
 import re
 from collections import Counter, defaultdict
@@ -15,18 +15,18 @@ from hvdtrain.datasets.sources.source import Source
 _LARGE_SHARE = 0.25
 _FEW_STRAY_IMAGES = 2
 _MANY_CLASSES = 10
-_SPLITS = (TRAIN, VALIDATION)  # the path under which rows that say they have no label are listed
-_ALSO_THINGS = ("train", "valid")  # a vehicle, and the opposite of invalid
-# Not `tench, Tinca tinca`, and not `Pepper,_bell`.
+_SPLITS = (TRAIN, VALIDATION)  # the `LeftOut.path` values for rows that are marked as having no label
+_ALSO_THINGS = ("train", "valid")  # split names that may also be classes: a vehicle, and the opposite of invalid
+# Matches several labels in one name, but not single names such as `tench, Tinca tinca` or `Pepper,_bell`.
 _SEVERAL_LABELS = re.compile(r"[^|;][|;].|[^\W\d],[^\W_]|^\[.*,|^\d+(?: \d+)+$")
 
 
 @dataclass(frozen=True)
 class Concern:
     text: str
-    refuses: bool = False  # unless the user has said how to read the source
-    spoils_validation: bool = False  # so that saying how to read it does not help
-    other_layout: str | None = None  # which may be what was meant
+    refuses: bool = False  # the source is refused, unless the user has said how to read it
+    spoils_validation: bool = False  # the source is refused even if the user has said how to read it
+    other_layout: str | None = None  # a layout that the user may have meant instead
 
 
 def concerns(source: Source) -> Iterator[Concern]:

@@ -1,4 +1,4 @@
-"""Which spellings are one class."""
+"""Decides which spellings of a name refer to the same class."""
 
 import re
 import unicodedata
@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 _INVISIBLE = re.compile("[\0\u00ad\u200b\u2060\ufeff]")
-# A lone letter keeps its case, since `A` and `a` are two classes of handwriting.
+# Matches words of two letters or more. A single letter keeps its case, because `A` and `a` are different classes in
+# handwriting data.
 _WORD = re.compile(r"[^\W\d_]{2,}")
 
 
 def class_key(name: str) -> str:
-    """The same for names that differ only in letter case, in their kind of space, or in how an accent is stored."""
+    """Returns a key that is equal for names that differ only in case, whitespace or the encoding of accents."""
     plain = " ".join(_INVISIBLE.sub("", unicodedata.normalize("NFC", name)).split())
     return _WORD.sub(lambda word: word[0].lower(), plain)
 

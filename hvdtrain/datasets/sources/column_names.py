@@ -1,4 +1,4 @@
-"""The columns of a list that the user names, each by its heading or by its number from 1."""
+"""The columns of a list file that the user has named, each by its heading or by its number, counted from 1."""
 
 import csv
 import io
@@ -14,7 +14,7 @@ class ColumnNames(NamedTuple):
     class_columns: Sequence[str] = ()
 
     def flags(self) -> tuple[str, ...]:
-        """The same, as words of a command line."""
+        """Returns these column names as command-line arguments."""
         csv.writer(classes := io.StringIO()).writerow(self.class_columns)
         words: list[str] = []
         for name, value in zip(self._fields, (*self[:2], classes.getvalue().rstrip("\r\n")), strict=True):
@@ -33,7 +33,7 @@ def column_name(value: object) -> str:
 
 
 def column_list(value: object) -> list[str]:
-    """Converts a list, or a line of CSV such as `cat,"dog, wild"`."""
+    """Returns the column names in a list, or in a line of CSV such as `cat,"dog, wild"`."""
     parts = value if isinstance(value, list | tuple) else next(csv.reader([" ".join(str(value).splitlines())]))
     if len(parts) < 2:
         raise BadValue("two columns or more, as in cat,dog", value)

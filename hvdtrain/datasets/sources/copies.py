@@ -16,7 +16,7 @@ def digest_of(content: bytes) -> int:
 
 
 def read_digests(samples: Sequence[Sample]) -> dict[File, int]:
-    """Without the files that cannot be read, which are reported when they are decoded."""
+    """Returns a digest of each readable file. Unreadable files are reported later, when they are decoded."""
     digests = {}
     with Progress("Reading the images", len(samples)) as progress:
         for sample in sorted(samples, key=lambda sample: sample.file.position):
@@ -27,7 +27,7 @@ def read_digests(samples: Sequence[Sample]) -> dict[File, int]:
 
 
 def copies_across_splits(splits: Mapping[str, Sequence[Sample]], digests: Mapping[File, int]) -> list[str]:
-    """A warning, or nothing."""
+    """Returns a list with one warning if any validation images are also in train, or else an empty list."""
     trained = {digests[sample.file]: sample for sample in splits.get(TRAIN, ()) if sample.file in digests}
     copies = [sample for sample in splits.get(VALIDATION, ()) if digests.get(sample.file) in trained]
     if not copies:

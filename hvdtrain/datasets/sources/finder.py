@@ -1,4 +1,7 @@
-"""Finds the file that a list means: by a path from anywhere above it, in any case, perhaps without its extension."""
+"""Finds the image file that an entry in a list file refers to.
+
+The entry's path may start at any folder above the file, may be in any letter case, and may lack the extension.
+"""
 
 import bisect
 import functools
@@ -16,13 +19,13 @@ from hvdtrain.datasets.sources.naming import TEST, split_in, split_kind
 from hvdtrain.datasets.sources.trees import Tree, has_image_suffix, normal_name
 
 _LONGEST_PATH = 4096
-_STAND_INS: dict[str | None, str] = {VALIDATION: TEST, TEST: VALIDATION}  # val.txt may list test/
+_STAND_INS: dict[str | None, str] = {VALIDATION: TEST, TEST: VALIDATION}  # val.txt may list images in test/
 
 
 class Found(NamedTuple):
     file: File
-    name: str  # in the tree, or as listed if it lies outside
-    split: str | None = None  # that of the folders which the list left unsaid
+    name: str  # the name in the tree, or the listed path if the file is outside the tree
+    split: str | None = None  # the split named by the leading folders that the listed path omits
 
 
 class Finder:
@@ -32,11 +35,14 @@ class Finder:
         self._shared_endings: dict[str, dict[str | None, list[str]]] = {}
 
     def find(self, listed: str, folder: str = "", split: str | None = None) -> Found | None:
-        """`folder` holds the list. `split` decides between files of the same name."""
+        """Returns the file that the path `listed` refers to, or None.
+
+        `folder` is the folder that holds the list. `split` chooses between files of the same name.
+        """
         if not 0 < len(listed) <= _LONGEST_PATH:
             return None
         found = self._find(listed, normal_name(listed), folder, split)
-        # An address may hold the path, as in Label Studio's /data/local-files/?d=my%20cat.jpg.
+        # A URL may contain the path, as in Label Studio's /data/local-files/?d=my%20cat.jpg.
         plain = unquote(listed.replace("\\", "/").rpartition("?d=")[2].partition("?")[0])
         return found or (self._find(plain, normal_name(plain), folder, split) if plain not in ("", listed) else None)
 
@@ -78,7 +84,7 @@ class Finder:
         return by_split
 
     def _at_end_of(self, path: str) -> Found | None:
-        """For a path from another machine. The longest match wins."""
+        """Finds the file whose name is the longest suffix of `path`. This resolves paths from another machine."""
         while path := path.partition("/")[2]:
             key = f"{path[::-1]}/"
             at = bisect.bisect_left(self._backwards, (key,))
@@ -89,12 +95,12 @@ class Finder:
 
     @functools.cached_property
     def _backwards(self) -> list[tuple[str, str]]:
-        """Sorted, so that paths with the same ending lie together."""
+        """Returns (reversed path, name) pairs, sorted so that paths with the same ending are adjacent."""
         keys = [(f"/{name.lower()}", name) for name in self._tree.files]
         keys += [(key.rpartition(".")[0], name) for key, name in keys if has_image_suffix(name)]
         return sorted((key[::-1], name) for key, name in keys)
 
 
 def _split_of(folder: str) -> str | None:
-    """By the outermost name that says, since a class further in may be called `train`."""
+    """Returns the split of the outermost folder that names one, because an inner class may be called `train`."""
     return split_kind(next(filter(None, map(split_in, folder.split("/"))), None))

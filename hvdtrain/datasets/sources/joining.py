@@ -1,4 +1,4 @@
-"""Makes one source of splits that were read apart, so that a class has the same label in both."""
+"""Joins splits that were read separately into one source, so that a class has the same label in both."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -40,7 +40,7 @@ def join(first: Source, second: Source, place: str) -> Source:
 
 
 def _follow_numbers(numbered: Source, other: Source, place: str) -> Source:
-    """Labels that are stored as numbers stay as they are, and the other split's classes are found among them."""
+    """Joins two splits by keeping the numeric labels of `numbered` and mapping the classes of `other` onto them."""
     names = numbered.class_names
     if other.label_base is not None and (_are_bare(names) or _are_bare(other.class_names)):
         if other.label_base != numbered.label_base:

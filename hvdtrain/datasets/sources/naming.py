@@ -1,4 +1,4 @@
-"""What the name of a file or folder says about its part in a data set."""
+"""Infers the role of a file or folder in a data set from its name."""
 
 import re
 from collections import defaultdict
@@ -27,26 +27,29 @@ _PLACEHOLDER = re.compile(
 
 
 def split_in(path: str) -> str | None:
-    """The last split that a path mentions, as in `seg_train` or `valset`, spelt as `choose_splits` knows it."""
+    """Returns the last split that a path mentions, as in `seg_train` or `valset`, spelt as `choose_splits` expects."""
     spaced = _CAMEL_HUMP.sub(" ", path).lower()
     words = _SPLIT_INSIDE.findall(re.sub(r"train[-_ ]val", "trainval", spaced))
     return _SYNONYMS.get(words[-1], words[-1]) if words else None
 
 
 def split_named(name: str) -> str | None:
-    """Only for a name that says nothing else: `test` and `training_set`, but not `test_tube`."""
+    """Returns the split if the name means only that split: `test` and `training_set` do, but `test_tube` does not."""
     return split_in(name) if _SPLIT_ALONE.fullmatch(name.lower()) else None
 
 
 def split_kind(word: str | None) -> str | None:
-    """`val` and `validation` are one split, but not the same as `test`."""
+    """Returns the split that a word stands for. `val` and `validation` are one split, and `test` is another."""
     if word == TEST:
         return TEST
     return next((split for split, words in SPLIT_SPELLINGS.items() if word in words), None)
 
 
 def group_by_split(names: Iterable[str]) -> dict[str, list[str]]:
-    """Files that name no split are for training, unless others say that they are."""
+    """Groups files by the split in their names.
+
+    Files that name no split count as training files, unless other files are named as training files.
+    """
     groups: dict[str, list[str]] = defaultdict(list)
     unnamed = []
     for name in names:
@@ -60,7 +63,7 @@ def group_by_split(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def is_placeholder(name: str) -> bool:
-    """A name for where pictures are kept, not for what they show."""
+    """Returns whether a name says where pictures are kept, as `images` does, and not what they show."""
     return _PLACEHOLDER.fullmatch(name) is not None
 
 
@@ -69,10 +72,10 @@ def is_unlabelled(folder: str) -> bool:
 
 
 def means_no_label(name: str) -> bool:
-    """Whether labelling tools keep images with no label under this name, as CVAT does in no_label/."""
+    """Returns whether labelling tools keep unlabelled images under this name, as CVAT does in no_label/."""
     return _NO_LABEL.fullmatch(name) is not None
 
 
 def is_held_out(name: str) -> bool:
-    """A part that data sets ship for something other than training and validation."""
+    """Returns whether the name is that of a test or unlabelled part, which is not for training or validation."""
     return split_in(name) == TEST or is_unlabelled(name)

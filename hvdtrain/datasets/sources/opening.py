@@ -1,4 +1,4 @@
-"""From what the user gave to a source that has been recognised, accounted for and checked."""
+"""Opens the source that the user gave: recognises its layout, lists its unused parts, and checks it."""
 
 import re
 import shlex
@@ -42,7 +42,7 @@ def open_source(
 
 
 def _completed(reading: Reading, doubt: Doubt, given: Given, layout: str | None, columns: ColumnNames) -> Reading:
-    """Adds what the user has already said, so that the command runs as it stands."""
+    """Adds the user's own arguments to a suggested reading, so that the suggested command runs unchanged."""
     is_about_flags = isinstance(doubt, FlagDoubt)
     if "--layout" not in reading and layout and (is_about_flags or layout == MULTI_LABEL):
         reading = (*reading, "--layout", layout)
@@ -65,7 +65,7 @@ def _open_whole(given: Path, layout: str | None, label_base: int | None, columns
 
 
 def _open_splits(paths: Mapping[str, Path], layout: str | None, label_base: int | None, columns: ColumnNames) -> Source:
-    # Absolute, so that a file which both splits reach is seen to be one.
+    # The paths are made absolute, so that a file that is in both splits is recognised as the same file.
     trees = {
         split: replace(open_tree(paths[split].absolute()), given_split=split, given_columns=columns)
         for split in sorted(paths)
@@ -100,8 +100,8 @@ def _only(split: str, source: Source, tree: Tree) -> Source:
 
 
 def _recognise(whole: Tree, layout: str | None, label_base: int | None) -> tuple[Source, Tree]:
-    """Also gives the folder in which the layout was found."""
-    # A list that is given by name is meant, whatever lies beside it.
+    """Reads the tree with the first layout that fits. Returns the source and the subtree in which it was found."""
+    # If the user named a list file, that list is used, whatever else is beside it.
     names = [layout] if layout else ["list-files"] if whole.given_list else list(LAYOUTS)
     tree = whole
     while True:
@@ -144,7 +144,11 @@ def _unknown(whole: Tree, tree: Tree, layout: str | None) -> InputError:
 
 
 def _checked(source: Source, given: Given, layout: str | None, guessed_in: Tree | None) -> Source:
-    """`guessed_in` is None where the user has said how to read the source. Most concerns are then warnings."""
+    """Returns the source with its concerns added as notes, or raises an error for a serious concern.
+
+    `guessed_in` is the tree in which the layout was guessed. It is None if the user has said how to read the source,
+    and most concerns are then only warnings.
+    """
     place = _place(given)
     if source.label_sets is not None and len(source.class_names) < 2:
         raise InputError(
@@ -157,7 +161,7 @@ def _checked(source: Source, given: Given, layout: str | None, guessed_in: Tree 
             train_alone = (*source.reading[:2], *(() if source.label_sets is None else ("--layout", source.layout)))
             raise Doubt(f"{place}: {concern.text}", [train_alone] if source.reading[0] == "--train" else [])
     for concern in found:
-        if concern.refuses and concern.other_layout and not layout:  # naming the splits does not settle this
+        if concern.refuses and concern.other_layout and not layout:  # naming the splits does not resolve this
             raise FlagDoubt(
                 f"{place}: {concern.text}", [("--layout", it) for it in (concern.other_layout, source.layout)]
             )
@@ -195,7 +199,7 @@ def _other_readings(source: Source, tree: Tree) -> Iterator[Reading]:
 
 
 def _by_names(tree: Tree) -> Reading:
-    """The archives and folders of classes that are named for a split."""
+    """Returns the reading that uses the archives and the folders of classes that are named after a split."""
     names = [name for name in tree.files if "/" not in name and re.search(f"{ARCHIVE_SUFFIX}$", name, re.IGNORECASE)]
     names += [folder for folder in tree.image_folders() if split_in(folder) and tree.under(folder).image_folders()]
     return outright(tree.place, choose_splits({word: name for name in names if (word := split_in(name))}))

@@ -1,11 +1,11 @@
-"""The refusal for a source that can be read in several ways, with a command for each."""
+"""The error for a source that can be read in several ways. It suggests a command for each way, or "reading"."""
 
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 
 from hvdtrain.errors import InputError
 
-Reading = tuple[str, ...]  # the words that take SOURCE's place on the command line
+Reading = tuple[str, ...]  # the arguments that replace SOURCE on the command line
 _MOST_SHOWN = 12
 
 
@@ -26,15 +26,15 @@ class Doubt(InputError):
 
 
 class FlagDoubt(Doubt):
-    """Its readings are only flags, which `open_source` puts after the words for the source."""
+    """A Doubt whose readings are only flags. `open_source` puts them after the arguments that name the source."""
 
 
 def as_word(path: object) -> str:
-    """Keeps a path from being read as a flag."""
+    """Returns the path as a command-line argument that cannot be mistaken for a flag."""
     return f"./{path}" if str(path).startswith("-") else str(path)
 
 
 def outright(place: str, paths: Mapping[str, str]) -> Reading:
-    """The reading that gives each split a path, relative to `place`."""
+    """Returns the reading that gives each split's path explicitly. `paths` are relative to `place`."""
     place = as_word(place)
     return tuple(word for split in sorted(paths) for word in (f"--{split}", f"{place}/{paths[split]}".rstrip("/")))

@@ -1,5 +1,7 @@
-"""Between a multi-label source and the same source with a sample for each label, which is how classes are named,
-numbered and matched between splits."""
+"""Converts between a multi-label source and the same source with one sample per label.
+
+Classes are named, numbered and matched between splits in the form with one sample per label.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -12,7 +14,7 @@ from hvdtrain.errors import InputError
 
 
 def one_label_each(source: Source) -> Source:
-    """An image with no label drops out."""
+    """Returns the source with one sample for each label of each image. Images with no label are dropped."""
     splits = {
         split: [sample._replace(label=label) for sample in samples for label in source.classes_of(sample)]
         for split, samples in source.splits.items()
@@ -21,7 +23,10 @@ def one_label_each(source: Source) -> Source:
 
 
 def gather_labels(source: Source, images: Mapping[str, Iterable[tuple[str, File]]], place: object) -> Source:
-    """The inverse. `images` has the name and file of all images of each split, in order, and may repeat them."""
+    """Returns a multi-label source from a source with one sample per label. This is the inverse of `one_label_each`.
+
+    `images` has the name and file of every image of each split, in order. It may repeat images.
+    """
     chosen: dict[str, list[tuple[str, File, tuple[int, ...]]]] = {}
     for split, listed in images.items():
         labels: dict[object, set[int]] = defaultdict(set)
@@ -42,5 +47,8 @@ def gather_labels(source: Source, images: Mapping[str, Iterable[tuple[str, File]
 
 
 def _identity(name: str, file: File) -> object:
-    """Two spellings of a path are one image. A missing file is known only by the line that lists it."""
+    """Returns a key that identifies an image, so that two spellings of a path count as one image.
+
+    A missing file is identified by its name, because its File object only refers to the line that lists it.
+    """
     return name if isinstance(file, AbsentFile) else file

@@ -1,4 +1,4 @@
-"""What every layout is read into: labelled images, by split."""
+"""The form in which every layout's reader returns a data set: labelled images, grouped by split."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,23 +17,23 @@ from hvdtrain.errors import InputError
 
 class Sample(NamedTuple):
     name: str
-    label: int  # from 0
+    label: int  # counted from 0
     file: File
 
 
 @dataclass(frozen=True)
 class Source:
-    reason: str  # what gave the layout away
+    reason: str  # the evidence by which the layout was recognised
     class_names: Sequence[str]
     splits: dict[str, list[Sample]]
-    notes: list[str] = field(default_factory=list)  # what looks wrong
+    notes: list[str] = field(default_factory=list)  # warnings about anything that looks wrong
     layout: str = ""
-    label_base: int | None = None  # None where classes are given by name, not by number
-    # A reader lists only the rows and columns that it leaves out. Whole files are found by `accounting`.
+    label_base: int | None = None  # None if classes are given by name and not by number
+    # A reader lists only the rows and columns that it leaves out. The `accounting` module finds unused files.
     left_out: list[LeftOut] = field(default_factory=list)
-    consulted: list[File] = field(default_factory=list)  # the files that gave labels, splits or names
-    reading: Reading = ()  # what asks for this same result outright
-    label_sets: Combinations | None = None  # of multi-label data, where a sample's label is a place in this list
+    consulted: list[File] = field(default_factory=list)  # the files that supplied labels, splits or names
+    reading: Reading = ()  # the command-line arguments that explicitly ask for this same result
+    label_sets: Combinations | None = None  # in multi-label data, a sample's label is an index into this list
 
     def classes_of(self, sample: Sample) -> Sequence[int]:
         return (sample.label,) if self.label_sets is None else self.label_sets[sample.label]
@@ -45,7 +45,7 @@ class Source:
 def from_class_names(
     reason: str, splits: Mapping[str, Sequence[tuple[str, str, File]]], class_names: Iterable[str]
 ) -> Source:
-    """For samples given as name, class name and file. A label is a position among the sorted class names."""
+    """Builds a source from (name, class name, file) samples. A label is an index into the sorted class names."""
     listed = set(class_names)
     used = [Counter(class_name for _, class_name, _ in splits[split]) for split in sorted(splits)]
     for split, counts in zip(sorted(splits), used, strict=True):
@@ -69,7 +69,7 @@ def from_class_names(
 def from_numbers(
     reason: str, splits: Mapping[str, list[Sample]], class_names: Sequence[str] = (), label_base: int | None = None
 ) -> Source:
-    """For samples whose labels are stored as numbers, where a negative one marks an image with no label."""
+    """Builds a source from samples with numeric labels. A negative label marks an image that has no label."""
     base = label_base or 0
     limit = len(class_names) or MAX_CLASSES
     labelled: dict[str, list[Sample]] = {}

@@ -1,4 +1,7 @@
-"""A folder or an archive as one flat list of files. Nothing is unpacked, and names are only ever looked up."""
+"""Presents a folder or an archive as one flat list of files.
+
+Nothing is unpacked, and the names in an archive are only used as lookup keys.
+"""
 
 import bisect
 import functools
@@ -39,33 +42,33 @@ _IMAGE_SUFFIXES = (
     ".ppm",
     ".pgm",
 )
-# Pictures that cannot be decoded here. They count as images so that they are reported, not overlooked.
+# These formats cannot be decoded here. They count as images so that they are reported and not silently ignored.
 _UNSUPPORTED_SUFFIXES = (".heic", ".heif", ".jxl", ".jp2")
-# Sets have one of these for each image, which are too many to look into.
+# Data sets often have one such file per image, which is too many files to check for an image signature.
 _ANNOTATION_SUFFIXES = (".xml", ".txt", ".json", ".cls", ".mat", ".csv")
 _ZIP_NAME_IS_UTF8 = 0x800
 _MOST_LINKS_IN_A_ROW = 40
 
-Entry = tuple[str, File | None]  # None for a folder
+Entry = tuple[str, File | None]  # a path and its file, or None for a folder
 
 
 @dataclass(frozen=True)
 class Tree:
-    place: str  # for messages
-    files: dict[str, File]  # by relative path with `/`, in the order that is quickest to read
+    place: str  # the tree's location, for messages
+    files: dict[str, File]  # keyed by relative path with `/`, in the order that is quickest to read
     folders: list[str]
-    origin: Path | None = None  # what the user gave
-    given_list: str | None = None  # its name here, if that was a list
-    given_split: str | None = None  # if it was given as --train or --validation
+    origin: Path | None = None  # the path that the user gave
+    given_list: str | None = None  # the name of `origin` in this tree, if it is a list file
+    given_split: str | None = None  # the split, if `origin` was given as --train or --validation
     given_columns: ColumnNames = UNNAMED
 
     def matching(self, pattern: str) -> dict[str, File]:
-        """The files, at any depth, whose path ends with whole names that match `pattern`, in any letter case."""
+        """Returns the files, at any depth, whose last path components match `pattern` in full, ignoring case."""
         search = re.compile(rf"(?:^|/)(?:{pattern})$", re.IGNORECASE).search
         return {name: file for name, file in self.files.items() if search(name)}
 
     def one(self, pattern: str) -> File | None:
-        """The match nearest to the root."""
+        """Returns the matching file that is nearest to the root, or None."""
         found = self.matching(pattern)
         return found[min(found, key=lambda name: (name.count("/"), name))] if found else None
 
@@ -85,11 +88,11 @@ class Tree:
         return sorted(nested.union(name.partition("/")[0] for name in self.folders))
 
     def image_folders(self) -> list[str]:
-        """The top folders that have an image somewhere inside, and do not say that it has no label."""
+        """Returns the top folders that contain an image at any depth, except those named as unlabelled."""
         return self._image_folders
 
     def images(self) -> dict[str, File]:
-        """Files that are images by content, or claim to be by name: a broken one must be reported."""
+        """Returns the files that are images by content or by extension, so that a broken image is still reported."""
         return {name: file for name, file in self.files.items() if _is_image(name, file)}
 
     @functools.cached_property
@@ -107,7 +110,7 @@ class Tree:
 
 
 def open_tree(path: Path) -> Tree:
-    """The path may go on inside an archive, as in set.zip/train."""
+    """Lists a folder, an archive or a list file's folder. The path may continue in an archive, as in set.zip/train."""
     require_local(path)
     if archive := next((above for above in path.parents if _is_archive(above) and above.is_file()), None):
         return replace(_inside(archive, normal_name(path.relative_to(archive).as_posix())), origin=path)
@@ -129,7 +132,7 @@ def archive_tree(archive: File) -> Tree:
 
 
 def list_images(paths: Iterable[Path]) -> list[Path]:
-    """The files given, and the images in the folders given."""
+    """Returns the given files, and the images in the given folders."""
     found = []
     for path in paths:
         require_local(path)
@@ -146,19 +149,19 @@ def has_image_suffix(name: str) -> bool:
 
 
 def normal_name(name: str) -> str:
-    """One spelling for what Windows (backslashes) and macOS (decomposed accents) write."""
+    """Normalises a path as written by Windows (with backslashes) or by macOS (with decomposed accents)."""
     return _composed(_plain_path(name))
 
 
 def _composed(name: str) -> str:
-    """Also where the locale is ASCII, and the system hands over a name's UTF-8 as escapes."""
+    """Returns the name in Unicode NFC, even in an ASCII locale, where UTF-8 names arrive as surrogate escapes."""
     if name.isascii():
         return name
     return unicodedata.normalize("NFC", name.encode(errors="surrogateescape").decode(errors="surrogateescape"))
 
 
 def _plain_path(name: str) -> str:
-    """Beside slashes, a backslash is part of a name."""
+    """Normalises a path. Backslashes count as separators only if the path has no forward slashes."""
     return posixpath.normpath(name if "/" in name else name.replace("\\", "/")).lstrip("/")
 
 
@@ -180,7 +183,7 @@ def _is_image(name: str, file: File) -> bool:
 
 
 def _around_list(path: Path) -> Tree:
-    """The images of meta/train.txt lie beside meta/."""
+    """Returns the tree that holds a list file and its images. For meta/train.txt, that is the parent of meta/."""
     folder = path.absolute().parent
     root = folder.parent if LIST_FOLDER.fullmatch(folder.name) else path.parent
     tree = _tree(str(root), _walk(str(root)))
@@ -212,7 +215,7 @@ def _tree(place: str, entries: Iterable[Entry]) -> Tree:
         if file is None:
             tree.folders.append(name)
             continue
-        # Of two files whose names differ only in how an accent is stored, one keeps its own spelling.
+        # If two files' names differ only in how an accent is encoded, one of them keeps its original spelling.
         if name in tree.files and respelt.get(name, name) != spelt:
             if name != spelt:
                 name = spelt
@@ -225,7 +228,7 @@ def _tree(place: str, entries: Iterable[Entry]) -> Tree:
 
 
 def _walk(folder: str, prefix: str = "", above: frozenset[str] = frozenset()) -> Iterator[Entry]:
-    if (real := os.path.realpath(folder)) in above:  # a link that leads back up
+    if (real := os.path.realpath(folder)) in above:  # a link to a parent folder would recurse forever
         return
     yield prefix, None
     with reading(folder), os.scandir(folder) as listing:
@@ -234,7 +237,7 @@ def _walk(folder: str, prefix: str = "", above: frozenset[str] = frozenset()) ->
         if _STRAY.search(entry.name):
             continue
         path = entry.path
-        if entry.is_symlink() and not os.access(path, os.F_OK):  # reported when it is read
+        if entry.is_symlink() and not os.access(path, os.F_OK):  # a dead link, which is reported when it is read
             yield prefix + entry.name, DiskFile(path)
         elif entry.is_dir():
             yield from _walk(path, f"{prefix}{entry.name}/", above | {real})
@@ -266,11 +269,11 @@ def _tar_entries(archive: File) -> Iterator[Entry]:
             elif member.islnk() or member.issym():
                 folder = posixpath.dirname(name) if member.issym() else ""
                 links[name] = _plain_path(posixpath.join(folder, member.linkname))
-        # tarfile takes a cut or damaged header for the end of the archive.
+        # tarfile treats a truncated or damaged header as the end of the archive, so check for the real end marker.
         stream.seek(tar.offset)
         if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise EOFError(f"the archive is cut short or damaged at offset {tar.offset}")
-        stream.seek(0, io.SEEK_END)  # makes a decompressor compare its checksum
+        stream.seek(0, io.SEEK_END)  # makes a decompressor verify its checksum
     yield from files.items()
     yield from _linked_entries(archive, files, links)
 
@@ -288,7 +291,7 @@ def _linked_entries(archive: File, files: dict[str, File], links: dict[str, str]
         start, end = (bisect.bisect_left(ordered, target + mark) for mark in "/0")
         if name in files:
             yield name, files[name]
-        elif target == "." or name.startswith(f"{target}/"):  # a link that leads back up
+        elif target == "." or name.startswith(f"{target}/"):  # a link to one of its own parent folders
             continue
         elif start < end:
             yield from ((name + inner[len(target) :], files[inner]) for inner in ordered[start:end])

@@ -1,4 +1,4 @@
-"""A reader for each layout. A reader returns None for a tree that is not its own."""
+"""A reader for each data set layout. A reader returns None if the tree does not have its layout."""
 
 from collections.abc import Callable
 
@@ -27,7 +27,7 @@ def _read_multi_label(tree: Tree, label_base: int | None) -> Source | None:
     return list_files.read_multi_label(tree, label_base) or tag_folders.read(tree, label_base)
 
 
-# Tried in this order: the more specific a layout's marks, the earlier.
+# The readers are tried in this order. Layouts with more distinctive features come first.
 LAYOUTS: dict[str, Reader] = {
     "tfds": records.read_tfds,
     "inception": records.read_inception,
@@ -41,6 +41,6 @@ LAYOUTS: dict[str, Reader] = {
     "webdataset": webdataset.read,
     "list-files": list_files.read,
     "class-folders": class_folders.read,
-    "leaf-folders": class_folders.read_leaves,  # only on request: class-folders takes the same trees
-    label_sets.LAYOUT: _read_multi_label,  # only on request: list-files and class-folders take the same trees
+    "leaf-folders": class_folders.read_leaves,  # only via --layout: class-folders matches the same trees
+    label_sets.LAYOUT: _read_multi_label,  # only via --layout: list-files and class-folders match the same trees
 }

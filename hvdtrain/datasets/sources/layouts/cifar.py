@@ -1,4 +1,4 @@
-"""The binary versions of CIFAR-10 and CIFAR-100: label bytes, then 32 x 32 pixels in three planes."""
+"""Reads the binary versions of CIFAR-10 and CIFAR-100. A row has label bytes, then 32 x 32 pixels in three planes."""
 
 import re
 
@@ -11,7 +11,8 @@ from hvdtrain.errors import InputError
 
 _SIDE = 32
 _PIXEL_BYTES = 3 * _SIDE * _SIDE
-# The files of each split, the class list, and the label bytes of a row (the last is the fine label).
+# For each version: the files of each split, the file of class names, and the number of label bytes in a row (the last
+# byte is the fine label).
 _VERSIONS = [
     ({TRAIN: r"data_batch_\d+\.bin", VALIDATION: r"test_batch\.bin"}, "batches.meta.txt", 1),
     ({TRAIN: r"train\.bin", VALIDATION: r"test\.bin"}, "fine_label_names.txt", 2),

@@ -1,4 +1,4 @@
-"""train/<class>/ with val/, validation/ or test/; or the class folders alone."""
+"""Reads a folder for each class: train/<class>/ with val/, validation/ or test/, or the class folders alone."""
 
 import itertools
 import posixpath
@@ -28,7 +28,7 @@ def read(tree: Tree, label_base: int | None) -> Source | None:
 
 
 def read_leaves(tree: Tree, label_base: int | None) -> Source | None:
-    """Where classes are grouped, as in a/abbey/ or Aves/2912/, the whole path of an image's folder is its class."""
+    """Reads nested class folders, such as a/abbey/ or Aves/2912/. An image's class is the whole path of its folder."""
     folders = _class_parents(tree)
     return read_folders(tree, folders, posixpath.dirname) if folders else None
 
@@ -38,7 +38,7 @@ def _top_folder(name: str) -> str:
 
 
 def read_folders(tree: Tree, folders: Mapping[str, str], class_of: Callable[[str], str] = _top_folder) -> Source:
-    """`folders` has, for each split, the folder that holds its class folders."""
+    """Reads a source from class folders. `folders` maps each split to the folder that holds its class folders."""
     splits: dict[str, list[tuple[str, str, File]]] = {}
     classes: set[str] = set()
     for split, folder in folders.items():
@@ -50,7 +50,8 @@ def read_folders(tree: Tree, folders: Mapping[str, str], class_of: Callable[[str
             if "/" in name and _top_folder(name) in holders
         ]
         classes.update(class_name for _, class_name, _ in splits[split])
-        if folder or tree.given_split:  # an empty folder keeps its place, so that the classes after it keep theirs
+        # An empty folder still counts as a class, so that later classes keep their numbers.
+        if folder or tree.given_split:
             classes.update(set(part.top_folders()) - set(map(_top_folder, part.files)))
     found = " and ".join(f"{folder}/" for folder in folders.values() if folder) or "it"
     source = from_class_names(f"the images in {found} lie in a folder for each class", splits, classes)
@@ -58,13 +59,17 @@ def read_folders(tree: Tree, folders: Mapping[str, str], class_of: Callable[[str
 
 
 def split_folders(tree: Tree) -> dict[str, str]:
-    """By the word for its split, each folder that is named for one, or the folder further in that has its images."""
+    """Returns the folders that are named after a split, keyed by the split's word, such as `val`.
+
+    If such a folder only wraps another folder, the inner folder that holds the images is returned.
+    """
     holders = tree.image_folders()
     by_word = defaultdict(list)
     for folder in holders:
         if word := split_in(folder):
             by_word[word].append(folder)
-    # A name such as seg_train may be a class's or a wrapper's, unless it has classes and another split beside it.
+    # A folder such as seg_train may be a class or a wrapper. It counts as a split only if it contains classes and
+    # another split is beside it.
     in_pairs = len(set(map(split_kind, by_word))) > 1
     chosen = {}
     for word, names in by_word.items():
@@ -80,7 +85,10 @@ def has_classes(tree: Tree, folder: str) -> bool:
 
 
 def _past_wrappers(tree: Tree, folder: str) -> str:
-    """Unzipping doubles a folder, and some sets keep train/images/<class>/."""
+    """Descends through wrapper folders, and returns the folder that holds the classes.
+
+    Unzipping can nest a folder inside another of the same name, and some data sets use train/images/<class>/.
+    """
     while len(inner := tree.under(folder).image_folders()) == 1:
         is_double = inner[0].lower() == posixpath.basename(folder).lower()
         is_no_class = is_placeholder(inner[0]) or split_named(inner[0])
@@ -91,7 +99,7 @@ def _past_wrappers(tree: Tree, folder: str) -> str:
 
 
 def _class_parents(tree: Tree) -> dict[str, str]:
-    """Empty for a tree that has no classes at this level."""
+    """Returns each split's parent folder of class folders, or an empty dict if this level of the tree has none."""
     holders = tree.image_folders()
     if tree.given_split:
         is_wrapper = len(holders) == 1 and (is_placeholder(holders[0]) or tree.under(holders[0]).image_folders())
@@ -131,7 +139,7 @@ def _refuse_other_readings(tree: Tree, folders: Mapping[str, str], source: Sourc
 
 
 def _refuse_nested_sets(tree: Tree, source: Source) -> None:
-    """The parent of several data sets must not pass for one whose classes they are."""
+    """Raises Doubt if the tree holds data sets further down, so that their folders are not mistaken for classes."""
     sets: dict[str, dict[str, str]] = defaultdict(dict)
     for folder in sorted(_leaves(source, {TRAIN: ""}, TRAIN)):
         parts = folder.split("/")
@@ -151,7 +159,11 @@ def _refuse_nested_sets(tree: Tree, source: Source) -> None:
 
 
 def _refuse_parents_of_classes(tree: Tree, source: Source, inner: Mapping[str, set[str]]) -> None:
-    """Splits or domains under any name hold the same folders as each other, and a copy of the set holds its classes."""
+    """Raises Doubt if the supposed class folders seem to contain the real classes.
+
+    Splits or domains, whatever their names, contain the same subfolders as each other. A nested copy of the data set
+    contains subfolders with the names of its classes.
+    """
     uses = Counter(
         name for names in (*inner.values(), source.class_names) for name in names if not is_placeholder(name)
     )
@@ -169,7 +181,7 @@ def _refuse_parents_of_classes(tree: Tree, source: Source, inner: Mapping[str, s
 
 
 def _inner_folders(source: Source, folders: Mapping[str, str]) -> dict[str, set[str]]:
-    """Of each class folder that has any."""
+    """Returns the names of the subfolders of each class folder that has any."""
     inner = defaultdict(set)
     for split in source.splits:
         for leaf in _leaves(source, folders, split):
@@ -179,17 +191,18 @@ def _inner_folders(source: Source, folders: Mapping[str, str]) -> dict[str, set[
 
 
 def _leaves(source: Source, folders: Mapping[str, str], split: str) -> set[str]:
-    """The folders that images lie in, from the class folder down."""
+    """Returns the folders that directly contain the split's images, as paths that start at the class folder."""
     paths = {sample.name.rpartition("/")[0] for sample in source.splits[split]}
     return {path.removeprefix(folders[split]).lstrip("/") for path in paths}
 
 
 def _grouped_classes(source: Source, folders: Mapping[str, str]) -> set[str]:
-    """The folders inside the class folders, if they look like classes too."""
+    """Returns the folders inside the class folders if they also look like classes, or else an empty set."""
     leaves = {split: _leaves(source, folders, split) for split in source.splits}
     first = leaves[min(leaves)]
     if not all("/" in leaf for leaf in first) or len(first) <= len(source.class_names):
         return set()
-    # Folders of years or cameras repeat in each class, and those of patients or videos differ between splits.
+    # Folders for years or cameras repeat in each class, and folders for patients or videos differ between splits.
+    # Neither kind is a class.
     repeat = len({leaf.partition("/")[2] for leaf in first}) < len(first)
     return set() if repeat or first.isdisjoint(leaves.get(VALIDATION, first)) else first

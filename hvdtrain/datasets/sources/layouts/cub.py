@@ -1,4 +1,4 @@
-"""CUB-200 and NABirds: images/<class>/, with images.txt and train_test_split.txt joined by an image's ID."""
+"""Reads CUB-200 and NABirds: images/<class>/, with images.txt and train_test_split.txt joined on the image ID."""
 
 from hvdtrain.datasets.files import AbsentFile, File
 from hvdtrain.datasets.shards.names import TRAIN, VALIDATION

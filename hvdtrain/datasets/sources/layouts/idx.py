@@ -1,4 +1,4 @@
-"""MNIST and its kin: train-images-idx3-ubyte and train-labels-idx1-ubyte, t10k-* likewise, gzipped or not."""
+"""Reads MNIST-style IDX files, gzipped or not: train-images-idx3-ubyte, train-labels-idx1-ubyte and t10k-*."""
 
 import math
 import re

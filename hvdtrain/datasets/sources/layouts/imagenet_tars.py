@@ -1,4 +1,4 @@
-"""ILSVRC2012's train tar, validation tar and devkit: any of them, packed or unpacked."""
+"""Reads ILSVRC2012's train tar, validation tar and devkit. Each of them may be absent, packed or unpacked."""
 
 import io
 import re
@@ -82,12 +82,16 @@ def _leaf_synsets(meta: File) -> dict[int, str]:
     try:
         synsets = loadmat(io.BytesIO(content), squeeze_me=True)["synsets"].ravel()
         return {int(row["ILSVRC2012_ID"]): str(row["WNID"]) for row in synsets if row["num_children"] == 0}
-    except Exception as error:  # scipy raises many kinds for bad bytes
+    except Exception as error:  # scipy raises many kinds of exception for corrupt data
         raise InputError(f"{meta}: is not ILSVRC2012's meta.mat ({error}). Download the devkit again.") from error
 
 
 def _label_by_number(images: dict[str, File], truth: File, wnid_of_id: dict[int, str]) -> list[tuple[str, str, File]]:
-    """Line k has the devkit ID of the image with k in its name. That ID is unrelated to the class's index."""
+    """Labels the validation images from the devkit's ground truth file.
+
+    Line k has the devkit's class ID for the image with the number k in its name. That ID is unrelated to the class's
+    index.
+    """
     wnids = {}
     for number, line in enumerate(truth.text().strip().split("\n"), 1):
         word = line.strip()

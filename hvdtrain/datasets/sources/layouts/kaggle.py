@@ -1,4 +1,4 @@
-"""ILSVRC/Data/CLS-LOC/{train/<wnid>,val} with LOC_val_solution.csv."""
+"""Reads Kaggle's ImageNet: ILSVRC/Data/CLS-LOC/{train/<wnid>,val} with LOC_val_solution.csv."""
 
 import re
 
@@ -27,7 +27,7 @@ def read(tree: Tree, label_base: int | None) -> Source | None:
 
 
 def _find(tree: Tree, name: str) -> File | None:
-    """Also beside ILSVRC/, when the source is that folder or lies inside it."""
+    """Returns the named file from the tree, or from beside ILSVRC/ if the source is that folder or is inside it."""
     origin = tree.origin.absolute() if tree.origin else None
     above = [path.parent / name for path in (origin, *origin.parents) if path.name == "ILSVRC"] if origin else []
     return tree.one(re.escape(name)) or next((DiskFile(str(path)) for path in above if path.exists()), None)

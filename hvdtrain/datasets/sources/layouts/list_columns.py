@@ -1,7 +1,7 @@
-"""Chooses the columns of a list that hold its labels and its split.
+"""Chooses the columns of a list file that hold its labels and its split.
 
-The user's flags come first, then a heading that is exactly `label` or `class`, then what the columns hold. A heading
-that only resembles those says nothing, since any word may be the name of a class.
+The user's flags take priority, then a heading that is exactly `label` or `class`, and then the columns' contents. A
+heading that only resembles those words is not used as evidence, because any word may be the name of a class.
 """
 
 import re
@@ -23,7 +23,8 @@ def label_columns(table: Table, names: ColumnNames, multi_label: bool) -> set[in
     name = names.label_column
     if not name and (names.class_columns or table.heading or not multi_label):
         return set(map(table.column, names.class_columns))
-    # A row may have a cell for each label: under no heading, under label1 and label2, or from the last heading on.
+    # A row may have one cell per label. Those cells may have no heading, have headings such as label1 and label2, or
+    # start under the last heading and continue past it.
     if not name:
         filled = {c for c in table.values if not (_is_split(table, c) and table.values[c].total() == len(table.rows))}
         return {column for column in filled if column > table.path} or filled
@@ -34,7 +35,7 @@ def label_columns(table: Table, names: ColumnNames, multi_label: bool) -> set[in
 
 
 def recognise(table: Table, multi_label: bool) -> ColumnNames:
-    """Names the columns that hold the labels, and refuses where that would be a guess."""
+    """Returns the names of the columns that hold the labels. Raises FlagDoubt if the choice would be a guess."""
     if multi_label and not table.heading:
         return ColumnNames()
     ignored = _LABEL_STUDIO if {"annotation_id", "annotator"} <= set(table.heading) else set()
@@ -43,13 +44,14 @@ def recognise(table: Table, multi_label: bool) -> ColumnNames:
     flags = {column for column in columns if _are_flags(table.values[column])}
     marks = (sum(c in flags and bool(YES.fullmatch(it)) for c, it in enumerate(row)) for row in table.rows.values())
     is_one_hot = len(flags) > 1 and all(count == 1 for count in marks)
-    # Columns of 0 and 1 may be the classes. Among them, is_train is the split, unless it is a class like is_bus.
+    # Columns of 0 and 1 may each stand for a class. Such a column named is_train gives the split, unless it is a class
+    # like is_bus.
     no_splits = {column for column in flags if is_one_hot or not _is_split(table, column)}
     groups = [sorted(it) for it in (no_splits, flags if multi_label else no_splits) if len(it) > 1]
     titled = [c for c in columns if {names[c].lower(), cell(table.heading, c).lower()} & set(LABEL_TITLES)]
     if not flags.issuperset(titled):
         groups = []
-    elif groups and (multi_label or (is_one_hot and len(flags) > 2)):  # a class is called `label`
+    elif groups and (multi_label or (is_one_hot and len(flags) > 2)):  # here `label` is the name of a class
         titled = []
     others = [column for column in columns if not (groups and column in flags) and not _is_split(table, column)]
     fitting = titled or [column for column in others if _may_be_labels(table.values[column], multi_label)]
@@ -82,14 +84,20 @@ def _is_split(table: Table, column: int) -> bool:
 
 
 def _are_flags(counts: Counter[str]) -> bool:
-    """A few other marks do not change what the column is. They are refused when their rows are read."""
+    """Returns whether a column holds yes/no flags such as 0 and 1.
+
+    A few other values are tolerated here. They cause an error when their rows are read.
+    """
     odd = [value for value in counts if not FLAG.fullmatch(value)]
     are_few = 4 * sum(counts[value] for value in odd) <= counts.total() and not any(map(str.isdecimal, odd))
     return are_few or (len(odd) < len(counts) and all(map(MISSING.fullmatch, odd)))
 
 
 def _may_be_labels(counts: Counter[str], multi_label: bool) -> bool:
-    """Rules out constants and IDs. Measurements and sets of labels may differ in every row too, but are no IDs."""
+    """Returns whether a column may hold labels, which rules out constant columns and IDs.
+
+    Measurements and sets of labels may also differ in every row, but they are not treated as IDs.
+    """
     are_no_ids = any(re.fullmatch(r"-?\d*[.,]\d+", it) or (multi_label and not it.isdecimal()) for it in counts)
     return len(counts) > 1 and (are_no_ids or counts.total() > len(counts))
 

@@ -1,4 +1,4 @@
-"""Caffe's train.txt and val.txt with `path label` lines, or a CSV of paths and labels."""
+"""Reads list files: Caffe's train.txt and val.txt with `path label` lines, or a CSV of paths and labels."""
 
 import posixpath
 import re
@@ -36,7 +36,7 @@ _LABEL_TABLE = re.compile(r"labels\.[ct]sv", re.IGNORECASE)
 _TABLE = re.compile(r"(?!.*submission).*\.[ct]sv|labels\.txt", re.IGNORECASE)
 _CLASS_LISTS = ("synsets.txt", "classes.txt")
 
-Lists = dict[str, ImageList]  # by name in the tree
+Lists = dict[str, ImageList]  # keyed by the list's name in the tree
 
 
 def read(tree: Tree, label_base: int | None) -> Source | None:
@@ -46,7 +46,7 @@ def read(tree: Tree, label_base: int | None) -> Source | None:
     names, certain = _candidates(tree, folders.values(), bool(with_classes))
     is_meant = tree.given_list or tree.given_split or any(tree.given_columns)
     if not certain and with_classes and not is_meant:
-        # Class folders need no table, and Imagenette's holds labels that are wrong on purpose.
+        # Class folders need no table of labels, and Imagenette's table holds labels that are wrong on purpose.
         tables = _read_lists(tree, list(filter(_LABEL_TABLE.fullmatch, names)), certain=False)
         _refuse_labels_against_folders(tree, tables, as_folders)
         lacking = {TRAIN, VALIDATION} - choose_splits(with_classes).keys()
@@ -68,7 +68,7 @@ def read(tree: Tree, label_base: int | None) -> Source | None:
 
 
 def read_multi_label(tree: Tree, label_base: int | None) -> Source | None:
-    """Only on request, so folders are never taken for classes."""
+    """Reads the lists as multi-label data. The user must ask for this layout, so folders never count as classes."""
     folders = {} if tree.given_list or tree.given_split else split_folders(tree)
     lists = _read_lists(tree, *_candidates(tree, folders.values(), is_in_classes=False), multi_label=True)
     splits = choose_splits(_rows_by_word(lists))
@@ -76,13 +76,13 @@ def read_multi_label(tree: Tree, label_base: int | None) -> Source | None:
 
 
 def _candidates(tree: Tree, split_homes: Collection[str], is_in_classes: bool) -> tuple[list[str], bool]:
-    """The files that may be lists, and whether their names leave no doubt that they are meant."""
+    """Returns the files that may be lists, and whether their names make it certain that they should be used."""
     if tree.given_list:
         return [tree.given_list], True
     texts = [name for name in tree.files if name.lower().endswith((".txt", ".csv", ".tsv"))]
     top = [name for name in texts if "/" not in name]
     if tree.given_split and sum(not is_placeholder(folder) for folder in tree.image_folders()) > 1:
-        return [], False  # a folder of classes was named, not a list in it
+        return [], False  # the user named a folder of classes, and not a list inside it
     if named := [name for name in top if _SPLIT_LIST.fullmatch(name)]:
         has_train = TRAIN in choose_splits(group_by_split(named))
         return named + [name for name in top if name.lower().startswith("trainval.") and not has_train], True
@@ -93,7 +93,7 @@ def _candidates(tree: Tree, split_homes: Collection[str], is_in_classes: bool) -
         folder, base = posixpath.split(name)
         if not folder or LIST_FOLDER.fullmatch(folder):
             found += [name] if _TABLE.fullmatch(base) or split_in(base) else []
-        elif folder in split_homes or split_named(folder):  # where each image may have a .txt of its name
+        elif folder in split_homes or split_named(folder):  # here each image may have a .txt file of its own
             found += [name] if _TABLE.fullmatch(base) or _SPLIT_LIST.fullmatch(base) else []
     return found, False
 
@@ -106,14 +106,16 @@ def _read_lists(tree: Tree, names: list[str], certain: bool, multi_label: bool =
         try:
             lists[name] = read_list(name, tree.files[name], finder, split, tree.given_columns, multi_label)
         except (NoImageList, FlagDoubt) as error:
-            # A test list often has no images or no labels, and a CSV of any name may be about something else.
+            # These errors are often harmless: a test list may have no images or no labels, and a CSV with an arbitrary
+            # name may be about something else.
             is_meant = certain or isinstance(error, FlagDoubt)
             if (is_meant and split != TEST) or (len(names) == 1 and (is_meant or any(tree.given_columns))):
                 raise
-    # A column that one list passes over is not the labels of another, which then has none.
+    # If one list leaves a column unused, that column cannot hold another list's labels. The other list is dropped as
+    # having no labels.
     passed_over = {title for found in lists.values() for title in found.unused}
     lists = {name: found for name, found in lists.items() if not (found.used & passed_over and split_in(name))}
-    if not certain:  # one number in any table may happen to be an image's name
+    if not certain:  # in an unrelated table, a single number may happen to match an image's name
         lists = {name: found for name, found in lists.items() if len(found.rows) > 1}
     labelled = {name for name, found in lists.items() if any(row.label for row in found.rows)}
     for name in lists.keys() - labelled:
@@ -124,7 +126,7 @@ def _read_lists(tree: Tree, names: list[str], certain: bool, multi_label: bool =
             del lists[name]
     groups = group_by_split(lists)
     for group in groups.values():
-        # Several lists for a split are its parts only if no image is in two, and they are not numbered folds.
+        # Several lists for one split are combined only if no image is in two of them and they are not numbered folds.
         files = [file for name in group for file in {row.found.file for row in lists[name].rows}]
         if len(group) > 1 and (len(set(files)) < len(files) or not all(map(_TABLE.fullmatch, group))):
             raise Doubt(f"{tree.place}: has several lists for a split ({some_of(group)}).", _readings(tree, lists))
@@ -132,7 +134,7 @@ def _read_lists(tree: Tree, names: list[str], certain: bool, multi_label: bool =
 
 
 def _readings(tree: Tree, names: Collection[str]) -> list[Reading]:
-    """Each takes one list for each split."""
+    """Returns the possible readings of these lists, each of which uses one list per split."""
     chosen = choose_splits(group_by_split(sorted(names)))
     numbers = range(max(map(len, chosen.values()), default=0))
     return [outright(tree.place, {split: it[n % len(it)] for split, it in chosen.items()}) for n in numbers]
@@ -146,7 +148,7 @@ def _rows_by_word(lists: Lists) -> dict[str, list[Row]]:
         for row in found.rows:
             by_word[row.split or own_word or by_folder.get(row.found.name.partition("/")[0], TRAIN)].append(row)
     for word, rows in by_word.items():
-        # Where a split has a folder of its own, a namesake in another split's is not the image that was meant.
+        # If a split has its own folder, a file of the same name in another split's folder is not the listed image.
         homes = {row.found.split for row in rows}
         own = {split_kind(word)} & homes or ({VALIDATION, TEST} & homes if split_kind(word) != TRAIN else set())
         if own:
@@ -156,7 +158,7 @@ def _rows_by_word(lists: Lists) -> dict[str, list[Row]]:
 
 
 def _splits_of_folders(rows: list[Row]) -> dict[str, str]:
-    """For one list of the images in both train/ and val/, which does not say their splits."""
+    """Maps top folders to splits, for a single list that covers both train/ and val/ but has no split column."""
     pairs = {(row.found.name.partition("/")[0], row.label) for row in rows if "/" in row.found.name}
     words = {folder: word for folder, _ in pairs if (word := split_named(folder))}
     folders = {folder for folder, _ in pairs}
@@ -189,7 +191,10 @@ def _source(
 
 
 def _refuse_labels_against_folders(tree: Tree, lists: Lists, as_folders: Reading) -> None:
-    """A table beside class folders may be about something else, such as who took each picture."""
+    """Raises Doubt if a table's labels disagree with the class folders that hold its images.
+
+    A table beside class folders may be about something else, such as who took each picture.
+    """
     for name, found in lists.items():
         pairs = {
             (class_key(posixpath.basename(folder_of(row))), class_key(row.label)) for row in found.rows if row.label

@@ -9,18 +9,18 @@ from hvdtrain.datasets.sources.layouts.list_rows import Row
 from hvdtrain.datasets.sources.layouts.list_table import FLAG, YES
 from hvdtrain.errors import InputError
 
-_BRACKETED = re.compile(r"\[(.*)\]|\{(.*)\}|\((.*,.*)\)", re.DOTALL)  # as Python and NumPy print a list
+_BRACKETED = re.compile(r"\[(.*)\]|\{(.*)\}|\((.*,.*)\)", re.DOTALL)  # a list as Python or NumPy prints it
 _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
 _DECIMAL_COMMA = re.compile(r"\d+,0+(?:e[-+]?\d+)?", re.IGNORECASE)
 
 
 def split_labels(splits: Mapping[str, list[Row]]) -> tuple[dict[str, list[Row]], str]:
-    """Returns the rows with one label in each of their `labels`, and a phrase that says what separated those."""
+    """Returns the rows with one label per item of `labels`, and a phrase that says how the labels were separated."""
     mark = _separating_mark([row for rows in splits.values() for row in rows])
     result = {split: [_with_labels_split(row, mark) for row in rows] for split, rows in splits.items()}
     rows = [row for group in result.values() for row in group]
     flags = [row for row in rows if not row.class_columns and all(map(FLAG.fullmatch, row.labels))]
-    # As in `a.jpg 0 1 1 0`, which does not mean the classes 0 and 1.
+    # Rows such as `a.jpg 0 1 1 0` have a flag for each class. They do not mean the classes 0 and 1.
     if len(flags) == len(rows) and len({len(row.labels) for row in rows}) == 1 and len(rows[0].labels) > 1:
         return {split: list(map(_as_flags, group)) for split, group in result.items()}, ", as a 0 or 1 for each class"
     for row in (row for row in flags if len(row.labels) > 2):
@@ -42,7 +42,10 @@ def _with_labels_split(row: Row, mark: str) -> Row:
 
 
 def _separating_mark(rows: list[Row]) -> str:
-    """One for all lists: the first of | ; and , that occurs, as names may hold the others. Spaces come last."""
+    """Returns the character that separates the labels in all lists, or "" if there is none.
+
+    It is the first of `|`, `;` and `,` that occurs, because class names may contain the others. A space is tried last.
+    """
     cells = [cell for row in rows if not row.class_columns for cell in row.labels]
     if all(map(_DECIMAL_COMMA.fullmatch, cells)) or any(_BRACKETED.fullmatch(c) and _QUOTED.search(c) for c in cells):
         return ""
@@ -57,7 +60,7 @@ def _split(cell: str, mark: str, row: Row) -> list[str]:
         with suppress(ValueError, RecursionError):
             match json.loads(cell):
                 case {"choices": [*names]} | [*names] if all(type(name) in (str, int) for name in names):
-                    return [str(name) for name in names]  # Label Studio writes the first
+                    return [str(name) for name in names]  # Label Studio writes the form with "choices"
         if re.search(r"""['"]\s*:|^.\s*[\[{]""", cell):
             raise InputError(f"{row.place}: {cell[:80]} is not a plain list of labels. Write one, as in cat|dog.")
         cell = "".join(filter(None, brackets.groups()))

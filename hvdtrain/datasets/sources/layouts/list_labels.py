@@ -1,4 +1,4 @@
-"""Turns the rows of lists into a source: labels that are numbers, names, or the folders of the images."""
+"""Converts the rows of list files into a source. The labels may be numbers, names, or the images' folders."""
 
 import posixpath
 import re
@@ -14,7 +14,8 @@ from hvdtrain.datasets.sources.source import Sample, Source, from_class_names, f
 from hvdtrain.errors import InputError
 
 _NUMBER = re.compile(r"[-+]?(?=[.,]*\d)[\d.,]+(?:e[-+]?\d+)?", re.IGNORECASE)
-# Spreadsheets and numpy write 3 as 3.0, 3,00 or 3.000e+00. Three digits after the mark alone may mean thousands.
+# Spreadsheets and NumPy write 3 as 3.0, 3,00 or 3.000e+00. Exactly three digits after the point or comma, with no
+# exponent, are not accepted, because the mark may be a thousands separator.
 _WHOLE_NUMBER = re.compile(r"[-+]?\d{1,15}(?:[.,]0{0,2}|\.0{4,}|(?:[.,]\d+)?e[-+]?\d{1,2})?", re.IGNORECASE)
 _NUMBERED_NAME = re.compile(r"(\d{1,7})[.:,;]?[\s,;]\s*+(.+)|(\d{1,7})[:,;](.+)")
 _SEVERAL_FIX = "If an image may have several labels, give --layout multi-label."
@@ -55,7 +56,8 @@ def _labelled(reason: str, splits: Mapping[str, list[Row]], class_list: File | N
     rows = [row for group in splits.values() for row in group]
     labels = {row.label: row for row in reversed(rows)}
     names, first_number = _class_names(class_list) if class_list else ([], None)
-    # A few words among numbers are mistakes, not classes. Headings such as 10, 20 and 50 are names.
+    # A few words among numeric labels are mistakes, not classes. Class columns with headings such as 10, 20 and 50 are
+    # treated as named classes.
     are_numbers = 2 * sum(_NUMBER.fullmatch(row.label) is not None for row in rows) >= len(rows)
     width = max(row.class_columns for row in rows)
     if not are_numbers or (width and not labels.keys() <= set(map(str, range(width)))):
@@ -81,7 +83,7 @@ def folder_of(row: Row) -> str:
 
 def _from_folders(reason: str, splits: Mapping[str, list[Row]]) -> Source:
     present = [{folder_of(r) for r in rows if not isinstance(r.found.file, AbsentFile)} for rows in splits.values()]
-    # As in church/indoor and garage/indoor.
+    # If folder names repeat, as in church/indoor and garage/indoor, the whole path is the class name.
     names_repeat = any(len(set(map(posixpath.basename, folders))) < len(folders) for folders in present)
     folders = {folder_of(row) for rows in splits.values() for row in rows}
     classes = {folder: folder if names_repeat else posixpath.basename(folder) for folder in folders}
@@ -93,12 +95,12 @@ def _from_folders(reason: str, splits: Mapping[str, list[Row]]) -> Source:
 
 
 def _class_names(class_list: File) -> tuple[Sequence[str], int | None]:
-    """Also the number of the first, where each line starts with its class's number."""
+    """Returns the class names in a file, and the first class's number if each line starts with a class number."""
     lines = [line for line in map(str.strip, class_list.text().split("\n")) if line]
     matches = filter(None, map(_NUMBERED_NAME.fullmatch, lines))
     by_number = {int(match[1] or match[3]): match[2] or match[4] for match in matches}
     first = min(by_number, default=0)
-    # `1 euro` and `2 euro` are names.
+    # Lines such as `1 euro` and `2 euro` are whole names, because the text after the number is always the same.
     if first <= 1 and sorted(by_number) == list(range(first, first + len(lines))) and len(set(by_number.values())) > 1:
         return [by_number[number] for number in sorted(by_number)], first
     return lines, None

@@ -1,4 +1,4 @@
-"""Reads one list into rows, each with an image, its labels and its split."""
+"""Reads one list file into rows, each with an image, its labels and its split."""
 
 import posixpath
 import re
@@ -18,12 +18,12 @@ _NO = re.compile(r"-1|0(?:[.,]0*)?|false|no|absent|negative", re.IGNORECASE)
 
 class Row(NamedTuple):
     path: str
-    labels: tuple[str, ...]  # in a multi-label list, each may still hold several
+    labels: tuple[str, ...]  # in a multi-label list, each item may still hold several labels
     split: str | None
     found: Found
     listed_in: File
     line: int
-    class_columns: int  # how many there are, if the labels are the names of the marked ones
+    class_columns: int  # the number of class columns, if the labels are the names of the marked columns
 
     @property
     def label(self) -> str:
@@ -39,14 +39,14 @@ class Row(NamedTuple):
 
 class ImageList(NamedTuple):
     rows: list[Row]
-    used: set[str]  # the names of the columns of labels
+    used: set[str]  # the names of the columns that hold labels
     unused: set[str]
     other_lines: list[int]
-    recognised: str  # the heading of the labels, if only their content said so
+    recognised: str  # the heading of the label column, if the column was recognised only by its contents
 
 
 def read_list(name: str, file: File, finder: Finder, split: str, names: ColumnNames, multi_label: bool) -> ImageList:
-    """`split` is that of the rows which do not say."""
+    """Reads a list file. `split` is the split of the rows that do not state their own."""
     folder = posixpath.dirname(name)
     table, other_lines = read_table(file, lambda path: finder.find(path, folder), names, multi_label)
     chosen = names if names.label_column or names.class_columns else list_columns.recognise(table, multi_label)
@@ -59,7 +59,7 @@ def read_list(name: str, file: File, finder: Finder, split: str, names: ColumnNa
         for line in (line for line, cells in table.rows.items() if len(cells) > len(table.heading)):
             raise InputError(f"{file}, line {line}: has more cells than the heading. Quote a label that has a comma.")
     classes = {c: cell(table.heading, c) or str(n) for n, c in enumerate(sorted(columns)) if chosen.class_columns}
-    if all(title.startswith("label_") for title in classes.values()):  # as pandas.get_dummies expands `label`
+    if all(title.startswith("label_") for title in classes.values()):  # pandas.get_dummies adds this prefix to `label`
         classes = {column: title.removeprefix("label_") for column, title in classes.items()}
     rows = []
     for line, cells in table.rows.items():
@@ -91,7 +91,10 @@ def _split_of(table: Table, line: int, column: int) -> str:
 
 
 def _refuse_denied_labels(table: Table, unused: list[int]) -> None:
-    """With a row for each label, another column may say that the label is absent, as Open Images' Confidence does."""
+    """Raises InputError if an unused column may say that a row's label does not apply.
+
+    This occurs in lists with one row per label, such as those of Open Images with their Confidence column.
+    """
     for column in (column for column in unused if len(table.values[column]) <= 3):
         denials = {cell(it, table.path): line for line, it in table.rows.items() if _NO.fullmatch(cell(it, column))}
         others = {cell(it, table.path) for it in table.rows.values() if not _NO.fullmatch(cell(it, column))}

@@ -1,6 +1,6 @@
-"""Cuts a list into cells, as editors, pandas and spreadsheets save it.
+"""Splits a list file into cells, in the formats that text editors, pandas and spreadsheets write.
 
-The separator and the column of paths are those with which the most rows name a file that exists.
+The separator and the column of paths are chosen so that as many rows as possible name a file that exists.
 """
 
 import csv
@@ -34,11 +34,11 @@ Lookup = Callable[[str], Found | None]
 
 
 class NoImageList(InputError):
-    """The file may be about something else."""
+    """The file is not a usable list of images, and may be about something else."""
 
 
 def cell(cells: Sequence[str], column: int) -> str:
-    """Rows are not padded, as one long row would make all of them long."""
+    """Returns a cell, or "" past the row's end. Rows are not padded, because one long row would enlarge them all."""
     return cells[column] if column < len(cells) else ""
 
 
@@ -46,12 +46,12 @@ def cell(cells: Sequence[str], column: int) -> str:
 class Table:
     file: File
     heading: list[str]
-    rows: dict[int, list[str]]  # by line
+    rows: dict[int, list[str]]  # keyed by line number
     path: int
 
     @functools.cached_property
     def values(self) -> dict[int, Counter[str]]:
-        """How often each value occurs in each column, apart from blanks and paths."""
+        """Returns how often each value occurs in each column, ignoring empty cells and the column of paths."""
         counts: dict[int, Counter[str]] = defaultdict(Counter)
         for cells in self.rows.values():
             for column, value in enumerate(cells):
@@ -65,7 +65,7 @@ class Table:
         return {title: column for column, title in enumerate(self.heading) if title and uses[title] == 1}
 
     def name(self, column: int) -> str:
-        """What a flag calls the column."""
+        """Returns the column's name for command-line flags: its heading if that is unique, or else its number."""
         return title if (title := cell(self.heading, column)) in self._by_title else str(column + 1)
 
     def column(self, name: str) -> int:
@@ -78,7 +78,7 @@ class Table:
 
 
 def read_table(file: File, find: Lookup, names: ColumnNames, multi_label: bool) -> tuple[Table, list[int]]:
-    """Also returns the numbers of the lines below the heading that name no image, such as totals."""
+    """Returns the table, and the numbers of the lines below the heading that name no image, such as totals."""
     lines = file.text().rstrip().split("\n")
     filled = [line for line in lines if line.strip()]
     found: dict[tuple[str, int], set[str]] = defaultdict(set)
@@ -93,7 +93,7 @@ def read_table(file: File, find: Lookup, names: ColumnNames, multi_label: bool) 
             f"{file}: has no line with the path of an existing image and a label. {example}. Put the list beside "
             "the images."
         )
-    # A label may happen to be the name of an image too, so plain numbers count for less.
+    # A numeric label may happen to match an image's name, so plain numbers count for less.
     scores = {form: sum(1 if value.isdecimal() else 3 for value in values) for form, values in found.items()}
     separator, best = max(scores, key=scores.__getitem__)
     rows = _rows(lines, separator)
@@ -101,7 +101,7 @@ def read_table(file: File, find: Lookup, names: ColumnNames, multi_label: bool) 
 
     def is_paths(column: int) -> bool:
         title = cell(table.heading, column)
-        is_index = bool(table.heading) and title in ("", "index", "Unnamed: 0")  # as pandas saves a table
+        is_index = bool(table.heading) and title in ("", "index", "Unnamed: 0")  # the index column that pandas saves
         return not is_index and title.lower() not in LABEL_TITLES and table.name(column) != names.label_column
 
     fitting = {c: score for (mark, c), score in scores.items() if mark == separator and is_paths(c)} or {best: 1}
@@ -123,11 +123,11 @@ def _sort_lines(file: File, rows: dict[int, list[str]], path: int, find: Lookup)
 
     def may_head(cells: list[str]) -> bool:
         if has_image_suffix(cell(cells, path)) or (bare_ids and len(cells) == 2 and cells[1].isdecimal()):
-            return False  # the row of a missing image
+            return False  # this is a data row whose image is missing
         is_wide = len(cells) >= max(2, len(rows[first])) and not cells[0].startswith("#")
         return is_wide or any(title.lower() in LABEL_TITLES for title in cells)
 
-    # Titles, rules and lines of units have fewer different cells than the heading.
+    # Titles, ruled lines and lines of units have fewer distinct cells than the heading has.
     above = [number for number in rows if number < first and may_head(rows[number])]
     top = max(above, key=lambda n: (len({*rows[n], ""}), any(it.lower() in LABEL_TITLES for it in rows[n])), default=0)
     heading = rows.get(top, [])
@@ -145,9 +145,10 @@ def _sort_lines(file: File, rows: dict[int, list[str]], path: int, find: Lookup)
 
 
 def _rows(lines: list[str], separator: str) -> dict[int, list[str]]:
-    """The rows that are not empty, by the number of their last line."""
+    """Returns the non-empty rows, keyed by the number of each row's last line."""
     if separator in _DELIMITERS:
-        # A quoted cell may span lines. Where a stray quote would swallow the rest, each line stands alone.
+        # A quoted cell may span lines. If a stray quote would consume the rest of the file, each line is parsed on its
+        # own instead.
         reader = csv.reader((f"{line}\n" for line in lines), delimiter=separator, skipinitialspace=True, strict=True)
         with suppress(csv.Error):
             return {reader.line_num: cells for row in reader if (cells := _trimmed(row))}  # noqa: B035
@@ -160,7 +161,7 @@ def _cells(line: str, separator: str) -> list[str]:
             return _trimmed(next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
         return []
     parts = line.strip().rsplit(None, 1) if separator == _LAST_GAP else [line]  # paths may have spaces
-    if separator == _FIRST_GAP:  # the first after the image's extension
+    if separator == _FIRST_GAP:  # split at the first whitespace after the image's extension
         words = re.split(r"(\s+)", line.strip())
         end = next((place for place, word in enumerate(words) if has_image_suffix(word.strip('"'))), 0) + 1
         parts = ["".join(words[:end]), "".join(words[end:])]

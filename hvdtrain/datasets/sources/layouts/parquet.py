@@ -1,4 +1,4 @@
-"""Hugging Face's parquet files: an image column of struct<bytes, path> and a column of integer labels."""
+"""Reads Hugging Face's parquet files, which have an image column of struct<bytes, path> and an integer label column."""
 
 import functools
 import io
@@ -33,7 +33,7 @@ class _RowGroup:
     column: str
     number: int
     first_row: int
-    row_bytes: int  # on average
+    row_bytes: int  # the average size of a row
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +93,7 @@ def read(tree: Tree, label_base: int | None) -> Source | None:
 
 
 def _read_file(name: str, file: File, finder: Finder, named: ColumnNames) -> tuple[list[Sample], Sequence[str], str]:
-    """The samples, the class names, and the columns that are not used."""
+    """Returns the file's samples, its class names, and the names of its unused columns."""
     import pyarrow as pa
 
     with _opened(file) as parquet:
@@ -132,7 +132,7 @@ def _read_file(name: str, file: File, finder: Finder, named: ColumnNames) -> tup
 
 
 def _may_have_nulls(parquet: Any, group: int, column: str) -> bool:
-    """Told from the file's footer, so that listing does not read the images."""
+    """Returns whether a column may hold nulls, judging by the file's footer so that listing reads no images."""
     stored = parquet.metadata.row_group(group)
     for chunk in map(stored.column, range(stored.num_columns)):
         if chunk.path_in_schema == column:

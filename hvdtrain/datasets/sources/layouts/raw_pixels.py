@@ -1,4 +1,4 @@
-"""Uncompressed pixels, presented as the simplest image file there is, so that they need no path of their own."""
+"""Presents uncompressed pixels as a PGM or PPM file, the simplest format, so that they need no separate code path."""
 
 import io
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from hvdtrain.datasets.files import File, Slice
 
 @dataclass(frozen=True, slots=True)
 class RawPixels(File):
-    planes: Slice  # one for grey; or all red values, then green, then blue
+    planes: Slice  # one plane for grey, or else all red values, then all green, then all blue
     height: int
     width: int
 

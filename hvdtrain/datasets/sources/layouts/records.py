@@ -1,4 +1,7 @@
-"""Inception and TFDS records as a source, for making other sizes. Training reads them without this."""
+"""Reads Inception and TFDS records as a source, so that `prepare` can make other sizes.
+
+Training reads such records directly, without this module.
+"""
 
 from hvdtrain.datasets.files import Slice
 from hvdtrain.datasets.labels import Classes, settle_classes

@@ -1,4 +1,4 @@
-"""Text files that give WordNet IDs. IDs are found by their shape, so any separator, quoting or heading will do."""
+"""Reads text files of WordNet IDs. IDs are found by pattern, so any separator, quoting or heading is accepted."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -10,18 +10,18 @@ WNID = r"n\d+"
 
 
 def listed_wnids(file: File) -> list[str]:
-    """The first on each line that has one."""
+    """Returns the first WordNet ID of each line that has one."""
     return [wnid for _, words in _lines(file) if (wnid := _first_wnid(words))]
 
 
 def label_by_name(images: Mapping[str, File], labels: File) -> list[tuple[str, str, File]]:
-    """Reads lines that have an image's name, with or without its extension, and then its class."""
+    """Labels the images from a file whose lines have an image's name, with or without extension, then its class."""
     stems = set(map(_stem, images))
     classes: dict[str, str] = {}
     for number, words in _lines(labels):
         if (at := next((at for at, word in enumerate(words) if _stem(word) in stems), None)) is None:
             continue
-        following = [word for word in words[at + 1 : at + 2] if not word.isdecimal()]  # a number is a box
+        following = [word for word in words[at + 1 : at + 2] if not word.isdecimal()]  # a number is a box coordinate
         if not (wnid := _first_wnid(words) or "".join(following)):
             raise InputError(f"{labels}, line {number}: has no WordNet ID such as n01440764. Correct the line.")
         if (earlier := classes.setdefault(_stem(words[at]), wnid)) != wnid:

@@ -1,4 +1,4 @@
-"""Class folders that hold a copy of an image for each of its labels, as CVAT exports tags."""
+"""Reads class folders that hold a copy of an image for each of its labels, which is how CVAT exports tags."""
 
 import hashlib
 import posixpath
@@ -19,7 +19,7 @@ _FIRST_BYTES = 4096
 
 
 def read(tree: Tree, label_base: int | None) -> Source | None:
-    """Reads the folders as multi-label data, unless no image lies in two of them."""
+    """Reads the folders as multi-label data. Returns None if no image is in more than one folder."""
     source = class_folders.read(tree, label_base)
     if not source or not (groups := images_in_several_classes(source)):
         return None
@@ -39,9 +39,9 @@ def read(tree: Tree, label_base: int | None) -> Source | None:
 
 
 def images_in_several_classes(source: Source) -> list[list[Sample]]:
-    """Groups of files in one split that have the same name and bytes, and different labels.
+    """Returns the groups of files in one split that have the same name and bytes, but different labels.
 
-    The cheap comparisons come first, so that most sets are not read at all.
+    The cheap comparisons come first, so that for most data sets no file is read at all.
     """
     groups = list(source.splits.values())
     for key in (

@@ -1,4 +1,4 @@
-"""train/<wnid>/images/, val/images/ and val/val_annotations.txt."""
+"""Reads Tiny ImageNet: train/<wnid>/images/, val/images/ and val/val_annotations.txt."""
 
 from hvdtrain.datasets.shards.names import TRAIN, VALIDATION
 from hvdtrain.datasets.sources.layouts.synsets import label_by_name, listed_wnids

@@ -1,4 +1,4 @@
-"""Tar shards in which <key>.cls, or a field of <key>.json, holds the label of the image <key>.jpg."""
+"""Reads WebDataset tar shards, where <key>.cls or a field of <key>.json holds the label of the image <key>.jpg."""
 
 import json
 import re
@@ -21,7 +21,8 @@ def read(tree: Tree, label_base: int | None) -> Source | None:
     field = tree.given_columns.label_column
     by_word: dict[str, Labelled] = defaultdict(list)
     archives = tree.matching(rf"[^/]*{ARCHIVE_SUFFIX}")
-    # An archive of folders may have a .json beside each image too, and its folders may be its splits.
+    # An ordinary archive of folders may also have a .json beside each image, and its folders may be its splits. It must
+    # not be mistaken for a shard.
     is_shard = tree.one(r"[^/]*\.cls") or len(tree.top_folders()) == 0
     if not archives and tree.origin and tree.origin.is_file() and is_shard and (files := _label_files(tree, field)):
         by_word[split_in(tree.origin.name) or TRAIN] = _samples("", tree, files, field)
@@ -72,7 +73,7 @@ def _samples(prefix: str, shard: Tree, label_files: dict[str, File], field: str 
 
 
 def _key(name: str) -> str:
-    """Everything after the first dot of a file's name is its extension."""
+    """Returns the path without its extension, which is everything from the first dot of the file's name."""
     return re.sub(r"\.[^/]*$", "", name)
 
 
