@@ -1,1 +1,1 @@
-"""Object stores: addresses, clients, transfers and the lease. Nothing here knows of runs or shards."""
+"""Object stores: addresses, clients, transfers and the lease. This package knows nothing about runs or shards."""

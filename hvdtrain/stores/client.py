@@ -1,4 +1,4 @@
-"""What hvdtrain needs of an object store, and how it retries requests."""
+"""The interface that hvdtrain needs from an object store, and the logic for retrying requests."""
 
 import math
 import os
@@ -15,7 +15,8 @@ from hvdtrain.terminal import say, warn
 
 Result = TypeVar("Result")
 
-# To connect, and for each block that is sent or received: the libraries send under their timeout for connecting.
+# This timeout applies to connecting, and to each block that is sent or received. The libraries use their connect
+# timeout for sending too.
 TIMEOUT_SECONDS = 30.0
 BLOCK_BYTES = 1 << 20
 CONNECTIONS = 64
@@ -31,8 +32,8 @@ class Entry(NamedTuple):
 
 
 class Fault(Enum):
-    PASSING = auto()  # throttling, an outage, a broken connection
-    NO_TOKEN = auto()  # credentials could not be renewed, and the library does not say whether that will pass
+    PASSING = auto()  # a temporary error: throttling, an outage or a broken connection
+    NO_TOKEN = auto()  # credentials could not be renewed, and the library does not say whether that is temporary
     DAMAGED = auto()
     MISSING = auto()
     CHANGED = auto()
@@ -52,13 +53,13 @@ class Damaged(HvdtrainError):
 
 
 class Changed(HvdtrainError):
-    """The object is not in the version that the request named."""
+    """The object's version is not the version that the request named."""
 
 
 class Client(ABC):
-    """For one bucket, and safe to call from many threads. Its methods raise their library's own errors."""
+    """A thread-safe client for one bucket. Its methods raise the cloud library's own errors."""
 
-    advice: str  # for a refusal
+    advice: str  # what to tell the user when the store refuses a request
 
     def __init__(self) -> None:
         self._has_warned = threading.Lock()  # held for as long as an outage lasts, so that it is reported once
@@ -66,40 +67,43 @@ class Client(ABC):
 
     @abstractmethod
     def list(self, prefix: str, recursive: bool) -> dict[str, Entry | None]:
-        """By key. None marks a folder, of which a recursive listing has none."""
+        """Returns the entries under `prefix`, by key. None marks a folder, which only non-recursive listings have."""
 
     @abstractmethod
     def stat(self, key: str) -> Entry: ...
 
     @abstractmethod
     def get(self, key: str, into: BinaryIO, start: int, version: str | None) -> None:
-        """The libraries check the store's checksum only if `start` is 0."""
+        """Downloads the object from byte `start` on. The libraries verify its checksum only if `start` is 0."""
 
     @abstractmethod
     def matches_checksum(self, key: str, content: BinaryIO) -> bool:
-        """True also if the store has no checksum of the whole object."""
+        """Returns whether `content` matches the store's checksum, or True if it has none for the whole object."""
 
     @abstractmethod
     def put(self, key: str, content: BinaryIO, size: int) -> None:
-        """The object appears whole or not at all."""
+        """Uploads an object atomically, so that it appears whole or not at all."""
 
     @abstractmethod
     def replace(self, key: str, content: bytes, version: str | None) -> str | None:
-        """Only if the object is in this version, or with None, if there is none. Returns an id for `delete_old`."""
+        """Writes the object only if it has this `version` or, if `version` is None, only if it does not exist.
+
+        Returns a version ID for `delete_old`.
+        """
 
     @abstractmethod
     def delete_old(self, key: str, version_id: str) -> bool:
-        """Deletes what a versioned bucket has kept of an overwritten object. False if it has kept nothing."""
+        """Deletes an overwritten version that a versioned bucket has kept. Returns False if it was not kept."""
 
     @abstractmethod
     def delete(self, key: str) -> None: ...
 
     @abstractmethod
     def classify_error(self, error: Exception) -> Fault | None:
-        """None for an error that is not the library's."""
+        """Returns the kind of fault that an error stands for, or None if the error is not from the cloud library."""
 
     def with_retries(self, place: object, request: Callable[[], Result]) -> Result:
-        """Repeats `request` through throttling and outages, and turns the library's errors into ours."""
+        """Retries `request` through throttling and outages, and converts the library's errors into hvdtrain's."""
         first_failure = math.inf
         pause = _FIRST_PAUSE_SECONDS
         damaged = 0
@@ -110,7 +114,8 @@ class Client(ABC):
                 fault = Fault.DAMAGED if isinstance(error, Damaged) else self.classify_error(error)
                 if fault is None:
                     raise
-                first_failure = min(first_failure, time.monotonic())  # a long transfer is no outage
+                # Timed from the first failure, so that a long transfer does not count as an outage.
+                first_failure = min(first_failure, time.monotonic())
                 waited = time.monotonic() - first_failure
                 damaged += fault is Fault.DAMAGED
                 cause = str(error).rstrip(".")
@@ -118,14 +123,17 @@ class Client(ABC):
                     raise final from error
                 if waited > _SECONDS_WORTH_A_WARNING and self._has_warned.acquire(blocking=False):
                     warn(f"{place}: the store does not answer, and is being tried again: {cause}.")
-                time.sleep(random.uniform(pause / 2, pause))  # or all hosts would come back at once
+                time.sleep(random.uniform(pause / 2, pause))  # jitter keeps all hosts from retrying at once
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             else:
                 self._note_answer()
                 return result
 
     def _final_error(self, fault: Fault, place: object, cause: str, waited: float, damaged: int) -> Exception | None:
-        """None if the request is worth another try. So is a renewal of credentials that have worked before."""
+        """Returns the error to raise, or None if the request should be retried.
+
+        A failed renewal of credentials is retried if the credentials have worked before.
+        """
         is_overdue = waited >= patience_seconds()
         if fault is Fault.MISSING:
             return FileNotFoundError(2, "No such object", str(place))

@@ -1,4 +1,4 @@
-"""Which client serves which addresses. A cloud's library is imported only once one of its addresses is used."""
+"""Chooses the client for an address. A cloud's library is imported only when one of its addresses is used."""
 
 import functools
 import importlib
@@ -12,7 +12,7 @@ from hvdtrain.stores.client import Client
 
 
 class Cloud(NamedTuple):
-    extra: str  # also the module of this package that has the client
+    extra: str  # the pip extra, and also the name of the module in this package that has the client
     client: str
     library: str
     distribution: str
@@ -23,7 +23,7 @@ CLOUDS = {
     "s3": Cloud("s3", "S3", "boto3", "boto3", ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")),
     "gs": Cloud("gcs", "Gcs", "google.cloud.storage", "google-cloud-storage", ("STORAGE_EMULATOR_HOST",)),
 }
-# Variables that say where a store and its keys are. None holds a secret.
+# These environment variables say where a store and its credentials are. None of them holds a secret.
 SETTINGS = (
     *(name for cloud in CLOUDS.values() for name in cloud.endpoint_variables),
     *("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_PROFILE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"),
@@ -34,7 +34,7 @@ _connecting = threading.Lock()
 
 
 def endpoint(scheme: str) -> str:
-    """Empty for the cloud's own."""
+    """Returns the endpoint that the environment sets, or "" for the cloud's default endpoint."""
     return next(filter(None, map(os.environ.get, CLOUDS[scheme].endpoint_variables)), "")
 
 
@@ -50,5 +50,5 @@ def _connect(scheme: str, bucket: str, _endpoint: str) -> Client:
     kind = getattr(importlib.import_module(f"hvdtrain.stores.{cloud.extra}"), cloud.client)
     try:
         return kind(bucket)
-    except Exception as error:  # nothing has been sent yet, so it is the settings: a profile, an endpoint, a key file
+    except Exception as error:  # nothing was sent yet, so a setting is wrong: a profile, an endpoint or a key file
         raise InputError(f"{scheme}://{bucket}: {str(error).rstrip('.')}. {kind.advice}") from error

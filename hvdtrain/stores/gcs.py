@@ -15,8 +15,8 @@ from hvdtrain.errors import InputError
 from hvdtrain.stores.client import BLOCK_BYTES, TIMEOUT_SECONDS, Client, Entry, Fault, fault_of_status
 
 _ONCE = {"timeout": TIMEOUT_SECONDS, "retry": None}
-# The library sends each chunk, of 100 MiB by default, in one call that must end within the timeout for connecting.
-# These allow a line of 0.1 Mbit/s for each upload.
+# The library sends each chunk, 100 MiB by default, in one call that must finish within the connect timeout. This chunk
+# size and timeout allow each upload to be as slow as 0.1 Mbit/s.
 _CHUNK_BYTES = 8 << 20
 _ONCE_AND_SLOWLY = _ONCE | {"timeout": (20 * TIMEOUT_SECONDS, TIMEOUT_SECONDS)}
 _BROKEN_CONNECTIONS = (ConnectionError, requests.RequestException, urllib3.exceptions.HTTPError, TransportError)
@@ -27,7 +27,7 @@ class Gcs(Client):
 
     def __init__(self, bucket: str) -> None:
         super().__init__()
-        self._bucket = GoogleClient(project=None).bucket(bucket)  # objects need no project
+        self._bucket = GoogleClient(project=None).bucket(bucket)  # access to objects needs no project
 
     def list(self, prefix: str, recursive: bool) -> dict[str, Entry | None]:
         blobs = self._bucket.list_blobs(prefix=prefix, delimiter=None if recursive else "/", **_ONCE)

@@ -1,4 +1,7 @@
-"""Keeps two jobs out of one folder: an object that its holder rewrites every few seconds, with conditional writes."""
+"""A lease that prevents two jobs from using the same folder in an object store.
+
+The lease is an object that its holder rewrites every few seconds with conditional writes.
+"""
 
 import json
 import os
@@ -21,7 +24,7 @@ LEASE = ".hvdtrain.lease"
 HOLDER_ID = ".hvdtrain-seat"
 FORMAT_VERSION = 1
 _RENEWALS_A_TERM = 10
-# GCS allows an object one write a second
+# GCS allows one write per second to an object.
 _SHORTEST_RENEWAL_SECONDS = 1.0
 _LONGEST_RENEWAL_SECONDS = 3.0
 _RENEWALS_WATCHED = 3
@@ -43,7 +46,7 @@ def read_lease(folder: StorePath) -> Terms | None:
 
 
 def seconds_left(terms: Terms | None) -> float:
-    """As far as this host's clock agrees with the holder's."""
+    """Returns the seconds until the lease expires, assuming that this host's clock agrees with the holder's."""
     if terms is None or terms["released"]:
         return 0
     return min(max(terms["time"] + terms["seconds"] - time.time(), 0), terms["seconds"])
@@ -51,10 +54,10 @@ def seconds_left(terms: Terms | None) -> float:
 
 class Lease:
     def __init__(self, folder: StorePath, locked: Path, note: Callable[[], Any] = lambda: None) -> None:
-        """Waits out the lease of a dead job, and refuses a live one's.
+        """Acquires the lease. Waits for a dead job's lease to expire, and raises an error if a live job holds it.
 
-        `locked` is a local folder whose lock the caller holds, which proves that whoever worked there before is dead.
-        Each renewal publishes `note()`.
+        `locked` is a local folder whose lock the caller holds, which proves that any job that used that folder before
+        is dead. Each renewal stores the result of `note()` in the lease.
         """
         if not (locked / HOLDER_ID).exists():
             write_atomically(locked / HOLDER_ID, secrets.token_hex(8))
@@ -68,7 +71,7 @@ class Lease:
         self._released = threading.Event()
         self._renewed = 0.0
         self._loss: str | None = None
-        self._version_id: str | None = None  # of our last write
+        self._version_id: str | None = None  # the version ID of this job's last write
         self._deletes_old_versions = True
 
         version, earlier = self._read()
@@ -85,11 +88,15 @@ class Lease:
             raise HvdtrainError(f"{self._folder} {self._loss}, so this job stops and writes nothing more there.")
 
     def is_fresh(self) -> bool:
-        """Whether the store has taken a renewal lately."""
+        """Returns whether the store has accepted a renewal within the last half of the lease's duration."""
         return time.monotonic() - self._renewed <= self._seconds / 2
 
     def confirm(self) -> None:
-        """Before each change to the folder: after an outage or a freeze, another job may have taken it."""
+        """Raises an error unless this job still holds the lease.
+
+        Call this before each change to the folder, because another job may have taken the lease while the store was
+        unreachable or this process was frozen.
+        """
         if not self.is_fresh():
             self._renew()
         self.raise_if_lost()
@@ -98,11 +105,15 @@ class Lease:
         self._renew(releasing=True)
 
     def abandon(self) -> None:
-        """Leaves the lease to run out, unless it has been released."""
+        """Stops renewing the lease and lets it expire, unless it has already been released."""
         self._loss = self._loss or "has been given up"
 
     def _wait_out(self, version: str | None, terms: Terms) -> str | None:
-        """However old the lease looks, it is watched for a while: the clocks may differ, or the store was out."""
+        """Waits for another job's lease to expire, and returns the version to overwrite. Raises if it is renewed.
+
+        Even a lease that looks expired is watched for a while, because the clocks may differ or the store may have had
+        an outage.
+        """
         renewal = _renewal_seconds(terms["seconds"])
         wait = max(seconds_left(terms), _RENEWALS_WATCHED * renewal)
         say(f"{self._folder} was last held by a job on {terms['host']}. Waiting up to {wait:.0f} s for its lease.")
@@ -118,11 +129,11 @@ class Lease:
 
     def _keep_renewing(self) -> None:
         while not (self._loss or self._released.wait(_renewal_seconds(self._seconds))):
-            with suppress(HvdtrainError):  # `confirm` meets the same fault, and reports it
+            with suppress(HvdtrainError):  # `confirm` will get the same error and report it
                 self._renew()
 
     def _renew(self, releasing: bool = False) -> None:
-        """It reads first, since a write may arrive although its answer is lost."""
+        """Renews or releases the lease. It reads first, because a write can succeed although its response is lost."""
         with self._renewing:
             if self._loss or self._released.is_set():
                 return
@@ -135,12 +146,19 @@ class Lease:
                 self._loss = "has been released"
 
     def _read(self) -> tuple[str | None, Terms | None]:
-        """The version first: if it is older than the terms, a write fails, which is the safe way round."""
+        """Returns the lease object's version and its terms.
+
+        The version is read first. If the lease changes between the two reads, the version is stale and the next write
+        fails, which is the safe outcome.
+        """
         entry = self._object.entry()
         return (entry.version, read_lease(self._folder)) if entry else (None, None)
 
     def _write(self, version: str | None) -> bool:
-        """False if the lease is another job's, or gone. It counts as renewed only once the store has this write."""
+        """Writes the lease if it still has `version`. Returns False if the lease is another job's or is gone.
+
+        The lease counts as renewed only once the store has this write.
+        """
         started = time.monotonic()
         terms = {"format": FORMAT_VERSION, **self._holder, "time": time.time(), "seconds": self._seconds}
         content = json.dumps(terms | {"released": self._released.is_set(), "note": self._note()}).encode()
@@ -156,14 +174,17 @@ class Lease:
                 ) from error
             if stored is None or not self._is_own(stored):
                 return False
-            if stored["time"] != terms["time"]:  # an earlier write of ours has arrived late
+            if stored["time"] != terms["time"]:  # an earlier write by this job has arrived late
                 return self._write(latest)
         self._renewed = started
         self._delete_old_version(version_id)
         return True
 
     def _delete_old_version(self, new_id: str | None) -> None:
-        """A versioned bucket would keep every renewal. Only our own go, and only while the keys allow it."""
+        """Deletes this job's previous version of the lease, because a versioned bucket would keep every renewal.
+
+        Other jobs' versions are never deleted, and deleting stops if the credentials do not allow it.
+        """
         old_id = self._version_id
         self._version_id = new_id
         if old_id and old_id != new_id and self._deletes_old_versions:

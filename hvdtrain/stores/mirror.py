@@ -1,4 +1,7 @@
-"""Keeps a copy of a folder up to date, in a store or on another disk. It removes only files that it has seen go."""
+"""Keeps a copy of a folder up to date, in an object store or on another disk.
+
+A file is removed from the copy only if the mirror has seen it disappear from the local folder.
+"""
 
 import os
 import shutil
@@ -8,11 +11,14 @@ from pathlib import Path
 
 from hvdtrain.atomic import PARTIAL_SUFFIX
 
-Stamp = tuple[int, int, int]  # inode, size, time
+Stamp = tuple[int, int, int]  # inode, size and modification time
 
 
 class Mirror:
-    """Files go by their names within the folder. Links and partial files are not copied, nor are the private ones."""
+    """Tracks which files of a local folder have been sent to its copy, by their names within the folder.
+
+    Links, partial files and private files are not copied.
+    """
 
     def __init__(
         self,
@@ -21,7 +27,7 @@ class Mirror:
         remove: Callable[[str], None],
         is_private: Callable[[str], bool],
     ) -> None:
-        """`send(name, file)` writes a file of the copy, and `remove(name)` deletes one."""
+        """`send(name, file)` writes a file to the copy, and `remove(name)` deletes a file from the copy."""
         self._local = local
         self._send = send
         self._remove = remove
@@ -33,22 +39,22 @@ class Mirror:
         self._sent |= {name: _stamp(self._local / name) for name in names}
 
     def stand_in(self, names: Iterable[str]) -> None:
-        """Puts an empty file in each object's place, so that it can be listed and deleted without a download."""
+        """Creates an empty local file for each object, so that it can be listed and deleted without a download."""
         for name in names:
             (file := self._local / name).parent.mkdir(parents=True, exist_ok=True)
             file.touch()
             self._sent[name] = _stamp(file)
 
     def abandon(self, names: Iterable[str]) -> None:
-        """Makes these objects count as gone from the disk."""
+        """Marks these objects as gone from the local disk, so that `gone` reports them."""
         self._sent |= dict.fromkeys(names)
 
     def push(self, order: Callable[[str], tuple[object, ...]], on_progress: Callable[[], None]) -> set[str]:
-        """Sends the changes up to one moment, a file at a time. Returns the names of all files at that moment."""
+        """Sends the changed files of a snapshot of the folder, one at a time. Returns all names in the snapshot."""
         with self._snapshot() as (names, changed):
             for name in sorted(changed, key=order):
-                stamp = _stamp(changed[name])  # first, since a log may grow meanwhile
-                self._sent[name] = None  # so that half a copy is made again, or deleted
+                stamp = _stamp(changed[name])  # taken before sending, because a log may grow meanwhile
+                self._sent[name] = None  # so that a half-sent file is later sent again or deleted
                 self._send(name, changed[name])
                 self._sent[name] = stamp
                 on_progress()
@@ -67,7 +73,11 @@ class Mirror:
 
     @contextmanager
     def _snapshot(self) -> Iterator[tuple[set[str], dict[str, Path]]]:
-        """Hard links keep files that are deleted while they wait, so that even a slow line gets whole sets through."""
+        """Yields the names of all files, and a hard link to each changed file.
+
+        The links preserve files that are deleted while they wait to be sent, so that complete sets of files arrive even
+        over a slow connection.
+        """
         links = self._local / f".uploads{PARTIAL_SUFFIX}"
         try:
             while True:

@@ -1,4 +1,4 @@
-"""An address such as s3://bucket/runs/first, as a Path, so that code that only reads needs no second way."""
+"""Represents an address such as s3://bucket/runs/first as a Path, so that reading code works on disks and stores."""
 
 import fnmatch
 import hashlib
@@ -15,13 +15,14 @@ from hvdtrain.errors import InputError
 from hvdtrain.stores.client import Client, Damaged, Entry, Fault, Refused, Result, Unreachable
 from hvdtrain.stores.clouds import CLOUDS, client_for, endpoint
 
-Guard = Callable[[], None]  # runs before each attempt at a change, and raises if that may no longer be made
+Guard = Callable[[], None]  # runs before each attempt to change an object, and raises if that is no longer allowed
 
-_ADDRESS = re.compile(rf"({'|'.join(CLOUDS)}):(?:/+|$)(.*)", re.IGNORECASE | re.DOTALL)  # a Path keeps one slash
+# A Path collapses the two slashes into one.
+_ADDRESS = re.compile(rf"({'|'.join(CLOUDS)}):(?:/+|$)(.*)", re.IGNORECASE | re.DOTALL)
 
 
 def store_path(text: str) -> "StorePath | None":
-    """None for a local path."""
+    """Parses an object store address. Returns None for a local path."""
     if not (address := _ADDRESS.fullmatch(text.strip())):
         return None
     path = StorePath(f"{address[1].lower()}:", address[2])
@@ -31,7 +32,7 @@ def store_path(text: str) -> "StorePath | None":
 
 
 class StorePath(PosixPath):
-    """A folder exists as long as an object lies below it."""
+    """A path in an object store. A folder exists as long as there is an object below it."""
 
     writes_atomically = True  # an object appears only when it is whole
 
@@ -39,11 +40,11 @@ class StorePath(PosixPath):
         return f"{self.parts[0]}//{'/'.join(self.parts[1:])}"
 
     def __fspath__(self) -> str:
-        """Or code that knows only disks would make a local folder called `s3:`."""
+        """Raises InputError, because code that handles only disks would otherwise create a local folder `s3:`."""
         raise InputError(f"{self}: is in an object store, where a local path is needed. Copy it, or mount the bucket.")
 
     def __truediv__(self, other: Any) -> Any:
-        """A store knows no `..`, and an absolute path leaves it."""
+        """Joins paths. `..` is resolved here because stores do not support it, and an absolute path is local."""
         if posixpath.isabs(other):
             return Path(other)
         return StorePath(*self.parts[:2], posixpath.normpath(posixpath.join("/", self.key, other)).lstrip("/"))
@@ -53,7 +54,7 @@ class StorePath(PosixPath):
         return "/".join(self.parts[2:])
 
     def local_name(self) -> str:
-        """For a folder that stands for this address on a disk."""
+        """Returns a name for a local folder that stands for this address."""
         digest = hashlib.sha256(f"{endpoint(self.parts[0][:-1])} {self}".encode(errors="replace")).hexdigest()
         return f"{re.sub(r'[^A-Za-z0-9_-]', '_', self.name)[:40]}-{digest[:12]}"
 
@@ -68,13 +69,14 @@ class StorePath(PosixPath):
         return client.with_retries(self, attempt)
 
     def objects(self, recursive: bool = True) -> dict[str, Entry]:
-        """By their names within this folder."""
+        """Returns the objects in this folder, keyed by their relative names."""
         return {name: entry for name, entry in self._below(recursive).items() if entry}
 
     def entry(self) -> Entry | None:
-        """None if there is no such object.
+        """Returns the object's size and version, or None if there is no such object.
 
-        Under a policy for one folder, a store refuses to say that of a key, so a listing that it allows must tell.
+        Under an access policy that covers only one folder, the store refuses a request for a missing key instead of
+        reporting it as missing. A listing that the policy allows is then used to find out.
         """
         try:
             return self.ask(lambda client: client.stat(self.key)) if self.key else None
@@ -83,7 +85,7 @@ class StorePath(PosixPath):
         except Refused:
             with suppress(Refused):
                 return self.parent.objects(recursive=False).get(self.name)
-            self._below(recursive=False)  # if this is allowed, it is the policy's own folder
+            self._below(recursive=False)  # if this listing is allowed, this path is the policy's own folder
             return None
 
     def upload(self, file: Path, guard: Guard | None = None) -> None:
@@ -94,7 +96,10 @@ class StorePath(PosixPath):
         self.ask(send, guard)
 
     def download(self, into: BinaryIO, entry: Entry) -> None:
-        """Goes on from `into`'s position, also after a broken connection. Drops all if the checksum is wrong."""
+        """Downloads the object into `into`, resuming from its position, also after a broken connection.
+
+        If the checksum is wrong, everything that was downloaded is discarded.
+        """
 
         def receive(client: Client) -> None:
             try:
@@ -113,7 +118,8 @@ class StorePath(PosixPath):
             try:
                 return self.ask(receive)
             except Unreachable:
-                if into.tell() <= reached:  # a line that breaks again and again may still get there
+                # A connection that keeps breaking may still finish, if each attempt makes progress.
+                if into.tell() <= reached:
                     raise
 
     def delete(self, guard: Guard | None = None) -> None:
@@ -123,11 +129,11 @@ class StorePath(PosixPath):
     def _below(self, recursive: bool) -> dict[str, Entry | None]:
         prefix = f"{self.key}/".lstrip("/")
         found = self.ask(lambda client: client.list(prefix, recursive))
-        # A console makes a folder as an empty object whose key ends in a slash.
+        # Cloud consoles create a folder as an empty object whose key ends in a slash.
         names = {key[len(prefix) :] if entry else key[len(prefix) : -1]: entry for key, entry in found.items()}
         return {name: entry for name, entry in names.items() if not {"", ".", ".."} & {*name.split("/")}}
 
-    # The rest is pathlib's.
+    # The remaining methods override pathlib's.
 
     def read_bytes(self) -> bytes:
         def receive(client: Client) -> bytes:
@@ -137,7 +143,7 @@ class StorePath(PosixPath):
         try:
             return self.ask(receive)
         except Refused:
-            self.stat()  # raises if the refusal only stands for a missing object
+            self.stat()  # raises FileNotFoundError if the refusal only means that the object is missing
             raise
 
     def write_bytes(self, data: Any) -> int:
@@ -151,7 +157,7 @@ class StorePath(PosixPath):
         return content if mode == "rb" else io.TextIOWrapper(content, "utf-8", how.get("errors"))
 
     def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        """Only the size is filled in."""
+        """Returns a stat result in which only the size is filled in."""
         if not (entry := self.entry()):
             raise FileNotFoundError(2, "No such object", str(self))
         return os.stat_result((0, 0, 0, 0, 0, 0, entry.size, 0, 0, 0))
@@ -169,7 +175,7 @@ class StorePath(PosixPath):
         return (self / name for name in self._below(recursive=False))
 
     def glob(self, pattern: str) -> Generator["StorePath", None, None]:
-        """Within this folder only."""
+        """Yields the matching entries of this folder only, without searching subfolders."""
         return (path for path in self.iterdir() if fnmatch.fnmatchcase(path.name, pattern))
 
     def mkdir(self, mode: int = 0o777, parents: bool = False, exist_ok: bool = False) -> None:

@@ -23,7 +23,7 @@ from hvdtrain.stores.client import (
     fault_of_status,
 )
 
-# Most shards then take one request, and all transfers together fit the pool of connections.
+# With these settings most shards take one request, and all transfers together fit in the connection pool.
 _PARTS = TransferConfig(multipart_threshold=64 << 20, multipart_chunksize=16 << 20, max_concurrency=4)
 _BROKEN_CONNECTIONS = (
     exceptions.ConnectionError,
@@ -35,9 +35,9 @@ _FAULTS_BY_CODE = {
     "NoSuchBucket": Fault.REFUSED,
     "InvalidRange": Fault.CHANGED,
     "BadDigest": Fault.DAMAGED,
-    "ConditionalRequestConflict": Fault.PASSING,  # another write is under way, and may yet fail
+    "ConditionalRequestConflict": Fault.PASSING,  # another write is in progress, and may still fail
     "NoSuchUpload": Fault.PASSING,
-    # Their status is 400. The last two come from STS, when a role's credentials are renewed.
+    # These errors have status 400 but are temporary. The last two come from STS, when a role's credentials are renewed.
     "RequestTimeout": Fault.PASSING,
     "Throttling": Fault.PASSING,
     "IDPCommunicationError": Fault.PASSING,
@@ -57,7 +57,8 @@ class S3(Client):
             connect_timeout=TIMEOUT_SECONDS,
             read_timeout=TIMEOUT_SECONDS,
             max_pool_connections=CONNECTIONS,
-            retries={"mode": "standard", "total_max_attempts": 2},  # so that one bad part does not repeat an upload
+            # boto3 retries a failed part, so that one bad part does not restart the whole upload.
+            retries={"mode": "standard", "total_max_attempts": 2},
         )
         self._s3 = boto3.Session().client("s3", config=config)
         self._quotes_etags = True
@@ -82,7 +83,11 @@ class S3(Client):
             shutil.copyfileobj(body, into, BLOCK_BYTES)
 
     def matches_checksum(self, key: str, content: BinaryIO) -> bool:
-        """boto3 uploads with a CRC32. After an upload in parts, that is one of the parts' checksums, and ends in -N."""
+        """Compares `content` with the CRC32 that boto3 stores on upload.
+
+        After a multipart upload, the stored value is a checksum of the parts' checksums and ends in -N. It cannot be
+        compared, so the result is True.
+        """
         answer = self._s3.head_object(Bucket=self._bucket, Key=key, ChecksumMode="ENABLED")
         stored = answer.get("ChecksumCRC32")
         if not stored or "-" in stored or answer.get("ChecksumType") == "COMPOSITE":
@@ -96,14 +101,18 @@ class S3(Client):
         self._s3.upload_fileobj(content, self._bucket, key, Config=_PARTS)
 
     def replace(self, key: str, content: bytes, version: str | None) -> str | None:
-        """HTTP wants the ETag in quotes, and Ceph and DigitalOcean Spaces match it only without."""
+        """Writes the object conditionally, trying the ETag both with and without quotes.
+
+        HTTP requires the quotes, but Ceph and DigitalOcean Spaces match an ETag only without them.
+        """
 
         def put(quoted: bool) -> str | None:
             etag = version and version.strip('"')
             condition = {"IfMatch": f'"{etag}"' if quoted else etag} if etag else {"IfNoneMatch": "*"}
             version_id = self._s3.put_object(Bucket=self._bucket, Key=key, Body=content, **condition).get("VersionId")
             self._quotes_etags = quoted
-            return None if version_id == "null" else version_id  # with versioning suspended, every write has that id
+            # With versioning suspended, every write has the ID "null".
+            return None if version_id == "null" else version_id
 
         try:
             return put(self._quotes_etags)

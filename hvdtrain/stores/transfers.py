@@ -1,4 +1,4 @@
-"""Downloads that survive a kill, and many transfers at once."""
+"""Downloads that resume after a kill, and parallel transfers."""
 
 import os
 import tempfile
@@ -23,21 +23,22 @@ _POLL_SECONDS = 0.1
 
 
 def fetch(source: StorePath, entry: Entry, target: Path, check: Callable[[BinaryIO], None] | None = None) -> None:
-    """`target` appears only whole and checked. Of all who ask for it at once, one downloads and the others wait.
+    """Downloads `source` to `target`, which appears only once it is complete and checked.
 
-    Only its owner may read it, since the keys to the bucket may be the owner's alone.
+    If several callers ask for it at once, one downloads it and the others wait. Only the file's owner may read it,
+    because other users may not have credentials for the bucket.
     """
     if target.exists():
         return
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}{PARTIAL_SUFFIX}")
     with os.fdopen(os.open(partial, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
-        while try_lock(file) is False:  # with no locks, two write the same bytes to the same places
+        while try_lock(file) is False:  # without file locks, two callers just write the same bytes at the same offsets
             time.sleep(_POLL_SECONDS)
         if not target.exists():
             try:
                 _complete(source, entry, file, check)
-            except InputError:  # a power cut may have spoilt what an earlier process left
+            except InputError:  # a power cut may have corrupted the part that an earlier process left
                 file.truncate(0)
                 _complete(source, entry, file, check)
             os.fsync(file.fileno())
@@ -57,7 +58,10 @@ def _complete(source: StorePath, entry: Entry, file: BinaryIO, check: Callable[[
 
 
 def written_through_disk(folder: StorePath, write: Callable[[Path], object], last: str) -> None:
-    """For a library that writes only to disks. Readers go by the file named `last`, which arrives after the others."""
+    """Calls `write` on a temporary folder and uploads the result, for libraries that write only to disks.
+
+    The file named `last` is uploaded after the others, because readers take it as the sign that all are there.
+    """
     with tempfile.TemporaryDirectory(prefix="hvdtrain-") as scratch:
         write(local := Path(scratch))
         names = [path.relative_to(local).as_posix() for path in local.rglob("*") if path.is_file()]
@@ -68,7 +72,10 @@ def written_through_disk(folder: StorePath, write: Callable[[Path], object], las
 def in_parallel(
     transfer: Callable[[Item], object], items: Sequence[Item], while_waiting: Callable[[], None] | None = None
 ) -> None:
-    """Starts them in order. The threads are daemons, so that an outage cannot keep a process from ending."""
+    """Runs `transfer` on the items in parallel, starting them in order.
+
+    The threads are daemons, so that an outage cannot prevent the process from exiting.
+    """
     with ThreadPool(max(1, min(_AT_ONCE, len(items)))) as pool:
         results = pool.imap_unordered(transfer, items)
         left = len(items)
