@@ -1,4 +1,4 @@
-"""The command line: parse, call, print."""
+"""The command line: parses the arguments, calls the package and prints the results."""
 
 import importlib
 import io
@@ -27,9 +27,9 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "train": Command("Train or resume a run (the default command)", "--data_dir data --log_dir runs/first"),
-    "finetune": Command("From a folder of photos to a trained classifier", "photos --log_dir runs/first --budget 5m"),
+    "finetune": Command("Train a classifier from a folder of photos", "photos --log_dir runs/first --budget 5m"),
     "tune": Command("Write a table for a time budget", "--data_dir data --budget 20m --out table.yaml"),
-    "plan": Command("Show a table's phases, steps and rates", "--strategy imagenet-21ep --np 8 --lr_at 0,625"),
+    "plan": Command("Show a table's phases, steps and learning rates", "--strategy imagenet-21ep --np 8 --lr_at 0,625"),
     "prepare": Command("Turn a data set into training shards", "downloads/imagenet data --sizes 160,320"),
     "inspect": Command("Describe, verify or preview a data set", "data --verify"),
     "launch": Command("Start and supervise the ranks", "-np 8 -- --data_dir data --log_dir runs/first"),
@@ -39,23 +39,24 @@ COMMANDS = {
     "export": Command("Write a SavedModel and a .keras file, or ONNX", "runs/first served"),
     "report": Command("Write an HTML page about runs", "runs/first runs/second --out report.html"),
     "setup": Command("Build Horovod for this environment", "--gpu"),
-    "doctor": Command("Prove the install with a real allreduce", "-np 2"),
+    "doctor": Command("Check the installation with a real allreduce", "-np 2"),
     "demo": Command("Train on a small real data set", "--dir hvdtrain-demo"),
     "bench": Command("Measure input, compute and allreduce for a table", "--data_dir data --out speeds.json"),
 }
 
-_STOPPABLE = ("train", "tune", "finetune")  # a signal only asks these to stop
+_STOPPABLE = ("train", "tune", "finetune")  # these commands handle a signal by stopping cleanly
 _PEER_ERROR_DELAY_SECONDS = 5
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None and isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a class name may have letters that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")  # a class name may not be encodable in this locale
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv), exits_next=argv is None)
     except HvdtrainError as error:
         if launched_rank() > 0:
-            # Rank 0 most likely has the same error. It prints it once, and the launcher ends this wait.
+            # Rank 0 most likely has the same error. Waiting lets rank 0 print it once, and the launcher then kills this
+            # rank.
             time.sleep(_PEER_ERROR_DELAY_SECONDS)
         say(f"{ERROR_PREFIX}{error}")
         if launched_size() > 1:
@@ -64,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the flush at exit would fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # otherwise the flush at exit would fail too
         return 128 + signal.SIGPIPE
     except Exception:
         if launched_size() > 1:

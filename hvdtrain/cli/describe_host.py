@@ -1,4 +1,7 @@
-"""What `launch` and `doctor` run on each host. Given training flags, it also checks that host's table and data."""
+"""The program that `launch` and `doctor` run on each host to report its versions and hardware.
+
+Given training flags, it also checks the table and the data on that host.
+"""
 
 import sys
 import tempfile
@@ -28,7 +31,8 @@ def main(flags: Sequence[str]) -> int:
 
 def _check(flags: Sequence[str]) -> None:
     options = parse_options(flags)
-    # A store looks the same from every host, and only the ranks get the keys that -x names.
+    # Data in an object store is not checked here. It is the same from every host, and only the ranks receive the
+    # credentials that -x names.
     places = [options.data_dir, *(it.data_dir for it in table_of(options).eval.named_sets().values())]
     is_on_disk = not any(store_path(str(place)) for place in places)
     with tempfile.TemporaryDirectory() as elsewhere:  # only rank 0's host needs the run folder

@@ -1,4 +1,4 @@
-"""Gives argparse the flags that a class of options declares, and builds that class from what was typed."""
+"""Adds the flags of an options dataclass to argparse, and builds the dataclass from the parsed arguments."""
 
 import argparse
 import dataclasses

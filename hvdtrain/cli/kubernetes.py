@@ -1,4 +1,4 @@
-"""`launch --kubernetes`: the MPIJob that its flags describe."""
+"""Builds the MPIJob for `launch --kubernetes` from the command's flags."""
 
 import posixpath
 import re
@@ -15,7 +15,8 @@ from hvdtrain.text_files import read_text
 
 _GPUS_PER_NODE = 8
 _RESTARTS = 3
-# A node that runs short evicts first the pods that use more than they requested. These fit a cloud's smallest GPU node.
+# Default resource requests. A node that runs low on resources first evicts the pods that use more than they requested.
+# These amounts fit on a cloud provider's smallest GPU node.
 _MEMORY_GB_A_GPU_RANK = 8
 _MEMORY_GB_A_CPU_RANK = 2
 _DISK_GB = 10
@@ -31,7 +32,7 @@ def rank_count(args: LaunchOptions, options: TrainOptions) -> int:
 
 
 def describe_job(args: LaunchOptions, options: TrainOptions, flags: Sequence[str], log_dir: str) -> MpiJob:
-    """`flags` are for training."""
+    """Returns the MPIJob to submit. `flags` are the training flags."""
     if not (args.image or "").strip():
         raise InputError("--kubernetes needs --image: hvdtrain's image, in a registry that the cluster can pull from.")
     nodes = args.nodes or 1
@@ -41,7 +42,7 @@ def describe_job(args: LaunchOptions, options: TrainOptions, flags: Sequence[str
     words += [f"--network_interface={args.network_interface}"] if args.network_interface else []
     words += ["--", *flags]
     words += [f"--strategy={manifest.TABLE_FOLDER / pod.table[0]}"] if pod.table else []
-    # A pod without its driver must fail, not train on the CPUs of a GPU machine.
+    # A pod without a GPU driver must fail instead of training on the CPUs of a GPU machine.
     words += ["--device=gpu"] if options.device == "auto" else []
     name = _job_name(args.name) if args.name else manifest.name_for(log_dir)
     namespace = args.namespace and _object_name("--namespace", args.namespace)
@@ -50,7 +51,7 @@ def describe_job(args: LaunchOptions, options: TrainOptions, flags: Sequence[str
 
 
 def loss_of_run_folder(job: MpiJob, log_dir: str) -> str | None:
-    """A message, if the run would end with its pod."""
+    """Returns a message if the run folder would be lost when the pod ends, and otherwise None."""
     folder = PurePosixPath(posixpath.normpath(log_dir))
     around = [mount for mount in job.pod.mounts if folder.is_relative_to(mount.path)]
     if "://" in log_dir or (around and not max(around, key=lambda mount: mount.path).read_only):
@@ -127,7 +128,10 @@ def _pairs(flag: str, entries: Sequence[str]) -> dict[str, str]:
 
 
 def _object_name(flag: str, name: str) -> str:
-    """The API server takes an MPIJob with any name in it, and then the pods never appear."""
+    """Returns `name` if it is a valid Kubernetes object name, and raises otherwise.
+
+    The API server accepts an MPIJob that refers to an invalid name, but the job's pods then never appear.
+    """
     if not _OBJECT_NAME.fullmatch(name):
         raise InputError(f"{flag} {name}: a name in Kubernetes has only small letters, digits, - and dots.")
     return name

@@ -1,4 +1,4 @@
-"""Results on standard output."""
+"""Prints results to standard output."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ def print_json(document: object) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Aligned plain text, never wrapped or cut, so that it survives pipes and logs."""
+    """Prints a table as aligned plain text. Lines are never wrapped or cut, so they stay intact in pipes and logs."""
     lines = [list(header), *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:

@@ -1,4 +1,4 @@
-"""argparse with hvdtrain's manners: `_` or `-` in flags, suggestions, and one-line errors."""
+"""An argparse parser that accepts `_` or `-` in flags, suggests fixes for typos, and gives one-line errors."""
 
 import argparse
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from hvdtrain.flags import BadValue, switch
 
 
 class Parser(argparse.ArgumentParser):
-    """Declare flags with underscores. What follows a lone `--` is passed on untouched."""
+    """Parses a command's flags, which should be declared with underscores. Arguments after `--` are left unchanged."""
 
     def __init__(self, prog: str, description: str | None = None) -> None:
         super().__init__(
@@ -35,7 +35,10 @@ class Parser(argparse.ArgumentParser):
 
 
 class Switch(argparse.Action):
-    """`--flag` or `--no-flag`; also `--flag true` or `--flag false`, since SageMaker gives every flag a value."""
+    """A boolean flag, written as `--flag` or `--no-flag`.
+
+    `--flag true` and `--flag false` also work, because SageMaker gives every flag a value.
+    """
 
     def __init__(self, option_strings: Sequence[str], dest: str, help: str | None = None) -> None:
         negative = "--no-" + option_strings[0][2:].replace("_", "-")

@@ -31,20 +31,31 @@ class WhereOptions:
         None, str, "NAME:SLOTS,...", "the hosts (default: this machine)", aliases=("-H", "--host"), one_of="hosts"
     )
     hostfile: Path | None = _where(
-        None, Path, "FILE", "lists each host as `NAME slots=4` or `NAME:4`", aliases=("-hostfile",), one_of="hosts"
+        None,
+        Path,
+        "FILE",
+        "a file that lists each host as `NAME slots=4` or `NAME:4`",
+        aliases=("-hostfile",),
+        one_of="hosts",
     )
     host_discovery_script: Path | None = _where(
         None, Path, "SCRIPT", "a program that prints a hostfile", one_of="hosts"
     )
     ssh_port: int | None = _where(None, port, "PORT", "the port of sshd on the other hosts", aliases=("-p",))
     network_interface: str | None = _where(
-        None, str, "NAME", "the interface between hosts (default: MPI and NCCL choose)"
+        None, str, "NAME", "the network interface to use between hosts (default: MPI and NCCL choose)"
     )
-    gloo: bool = _where(False, bare_switch, None, "use Gloo also on several hosts", one_of="starter")
+    gloo: bool = _where(False, bare_switch, None, "use Gloo even on several hosts", one_of="starter")
     mpi: bool = _where(
-        False, bare_switch, None, "use mpirun also on one host; it listens on all interfaces", one_of="starter"
+        False,
+        bare_switch,
+        None,
+        "use mpirun even on one host; mpirun listens on all network interfaces",
+        one_of="starter",
     )
-    export: Sequence[str] = _where((), texts, "NAME[=VALUE]", "pass a variable to all ranks", aliases=("-x",))
+    export: Sequence[str] = _where(
+        (), texts, "NAME[=VALUE]", "pass an environment variable to all ranks", aliases=("-x",)
+    )
 
 
 def names_hosts(args: WhereOptions) -> bool:
@@ -52,7 +63,7 @@ def names_hosts(args: WhereOptions) -> bool:
 
 
 def uses_srun(args: WhereOptions) -> bool:
-    """Inside an allocation, Slurm is the launcher."""
+    """Returns whether srun starts the ranks, which is the default inside a Slurm allocation."""
     return in_allocation() and not (names_hosts(args) or args.gloo)
 
 
@@ -65,7 +76,10 @@ def list_hosts(args: WhereOptions) -> HostList:
 
 
 def transport(args: WhereOptions) -> Transport:
-    """Also sets the variables of `-x NAME=VALUE`, for our children to inherit."""
+    """Returns the Transport that the flags describe.
+
+    It also sets each `-x NAME=VALUE` in this process's environment, so that child processes inherit the variable.
+    """
     names = []
     for entry in args.export:
         name, equals, value = entry.partition("=")

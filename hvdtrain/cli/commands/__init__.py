@@ -1,1 +1,1 @@
-"""A module for each command, with `add_arguments(parser)` and `run(args) -> exit code`."""
+"""One module per command. Each has `add_arguments(parser)` and `run(args)`, which returns the exit code."""

@@ -1,4 +1,4 @@
-"""Measure each phase's input, compute and allreduce, alone and together. Start it as you would start training."""
+"""Time each phase's input, compute and allreduce, alone and together. Launch this command as you launch training."""
 
 import argparse
 

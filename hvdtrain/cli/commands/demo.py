@@ -1,4 +1,4 @@
-"""Prepare Fashion-MNIST and train a small ResNet on it with 2 ranks, building Horovod first if need be."""
+"""Prepare Fashion-MNIST and train a small ResNet on it with 2 ranks, building Horovod first if needed."""
 
 import argparse
 from collections.abc import Sequence

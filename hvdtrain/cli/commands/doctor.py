@@ -1,6 +1,6 @@
-"""Proves the install with a real allreduce on the given hosts, and says how to fix what is wrong.
+"""Check the installation by running a real allreduce on the given hosts, and explain how to fix any problems.
 
-Exits with 0 if a job can run there, and with 1 if not.
+The exit code is 0 if a job can run on those hosts, and 1 if not.
 """
 
 import argparse
@@ -23,12 +23,12 @@ _flag = flag_group(None)
 
 @dataclass(frozen=True)
 class DoctorOptions(where.WhereOptions, flags.JsonOption):
-    device: str = _flag("auto", OneOf("auto", "cpu", "gpu"), None, "where the ranks compute, as in training")
+    device: str = _flag("auto", OneOf("auto", "cpu", "gpu"), None, "the device that the ranks use, as in training")
     gpu_check: bool = _flag(
         False,
         bare_switch,
         None,
-        "also train a ResNet and a ViT in fp16 on all ranks, compare them with the CPU, and print their speed",
+        "also train a ResNet and a ViT in fp16 on all ranks, compare gradients with the CPU's, and print the speed",
     )
     timeout: float | None = _flag(
         None, at_least(1.0), "SECONDS", "how long the ranks may take (default: 300, or 900 with --gpu_check)"
@@ -73,7 +73,7 @@ def _command(args: DoctorOptions, transport: Transport, listed: HostList, facts:
     gpus = {} if args.device == "cpu" else {name: host.gpus for name, host in facts.items()}
     hosts = assign_ranks(listed, gpus, args.np)
     if args.np is None and rank_count(hosts) == 1 and not any(gpus.values()):
-        hosts = assign_ranks(listed, gpus, ranks=2)  # one rank alone has nobody to add up with
+        hosts = assign_ranks(listed, gpus, ranks=2)  # an allreduce needs at least two ranks to test anything
     say(f"Trying {describe(hosts)}")
     return transport.command(hosts, program)
 

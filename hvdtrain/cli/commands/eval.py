@@ -1,4 +1,4 @@
-"""Score a run's checkpoints, or pretrained weights. Under mpirun or horovodrun, the ranks share the images."""
+"""Evaluate a run's checkpoints or pretrained weights. Under mpirun or horovodrun, the ranks split the images."""
 
 import argparse
 

@@ -1,6 +1,7 @@
-"""From a folder of labelled images to a trained classifier: prepare, choose a table, train, evaluate and report.
+"""Train a classifier from a folder of labelled images: prepare, choose a table, train, evaluate and report.
 
-SOURCE is whatever `prepare` reads, or has written. Without a validation split, one is cut. The same command resumes.
+SOURCE is anything that `prepare` can read or has written. If it has no validation split, one is held out from the
+training images. Run the same command again to resume.
 """
 
 import argparse

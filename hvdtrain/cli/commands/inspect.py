@@ -1,4 +1,4 @@
-"""Describe a source or a prepared set: layout, counts, classes and imbalance. PATH is never changed."""
+"""Describe a source or a prepared data set: its layout, counts, classes and imbalance. PATH is never changed."""
 
 import argparse
 from dataclasses import asdict, dataclass
@@ -31,16 +31,16 @@ def _split(word: str) -> str | int:
 
 @dataclass(frozen=True)
 class InspectOptions(SourceOptions, flags.JsonOption):
-    verify: bool = _flag(False, bare_switch, None, "read every record and image, and name each fault")
+    verify: bool = _flag(False, bare_switch, None, "read every record and image, and report each problem")
     list: str | None = _flag(None, _split, "{train,validation}", "list a split's names and labels")
-    preview: Path | None = _flag(None, Path, "OUT.png", "draw augmented samples of each phase")
+    preview: Path | None = _flag(None, Path, "OUT.png", "write an image of augmented samples from each phase")
     strategy: str = _flag(DEFAULT_TABLE, str, "TABLE", "the table to preview (default: {default})")
     path: Path | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "path", type=path, nargs="?", metavar="PATH", help="a source, a prepared set or a folder of records"
+        "path", type=path, nargs="?", metavar="PATH", help="a source, a prepared data set or a folder of records"
     )
     flags.add_flags(parser, InspectOptions)
 

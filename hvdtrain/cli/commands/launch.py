@@ -1,11 +1,11 @@
-"""Starts the ranks and supervises them: here, on several hosts, under Slurm, on Kubernetes or on SageMaker.
+"""Start and supervise the ranks: on this machine, on several hosts, under Slurm, on Kubernetes or on SageMaker.
 
   hvdtrain launch -- --data_dir DATA --log_dir RUN                a rank for each GPU of this machine
   hvdtrain launch -H a:8,b:8 -- --data_dir DATA --log_dir RUN     two hosts
   hvdtrain launch --slurm -np 16 --time 4:00:00 -- ...            a Slurm job that requeues itself
   hvdtrain launch --kubernetes --image I --nodes 2 -- ...         a Kubeflow MPIJob
 
-TERM, INT and USR1 stop the job after a save (exit 75). QUIT, which is Ctrl-\\, kills it at once.
+TERM, INT and USR1 stop the job after a save (exit 75). QUIT (Ctrl-\\) kills the job at once.
 """
 
 import argparse
@@ -45,7 +45,7 @@ from hvdtrain.strategy.overrides import table_of
 from hvdtrain.terminal import LOG_STYLE, say, wants_columns, warn
 
 _RESTARTS_WITH_MIN_NP = 3
-# With the flags that mean nothing elsewhere.
+# For each scheduler, the flags that are valid only with a scheduler that lists them.
 _SCHEDULERS = {
     "Slurm": ("script", "nodes", "time", "partition", "sbatch"),
     "Kubernetes": ("script", "nodes", *(name for name in flags_of(KubernetesOptions) if name != "kubernetes")),
@@ -71,7 +71,7 @@ def run(typed: argparse.Namespace) -> int:
         if (place := placement()) and place.size > 1:
             return _become_rank(args, transport, place)
         options = parse_options(args.flags)
-        canonical_name(table_of(options).model)  # a bad table is reported once, and before the job waits in a queue
+        canonical_name(table_of(options).model)  # report a bad table once, before the job waits in a queue
         if args.kubernetes:
             return _submit_to_kubernetes(args, options)
         if args.slurm and (args.script or not slurm.in_allocation()):
@@ -104,7 +104,7 @@ def _start(args: LaunchOptions, options: TrainOptions, transport: Transport) -> 
     if is_local(hosts[0].name):  # only rank 0 has to see the run folder
         preflight.check(options, rank_count(hosts))
     if wants_columns(sys.stderr if options.json else sys.stdout):
-        os.environ[LOG_STYLE] = "columns"  # the ranks cannot see where their output ends up
+        os.environ[LOG_STYLE] = "columns"  # the ranks cannot tell whether their output goes to a terminal
     say(f"Starting {f'{args.np} ranks with srun' if use_srun else describe(hosts)}")
     restarts = _RESTARTS_WITH_MIN_NP if args.restarts is None and args.min_np else args.restarts or 0
     code = supervise(command, hosts, roster, Policy(restarts, args.grace, args.host_poll, args.host_wait))
@@ -123,7 +123,7 @@ def _submit(args: LaunchOptions, options: TrainOptions, transport: Transport) ->
     variables = transport.step_variables()
     variables |= {entry.partition("=")[0]: entry.partition("=")[2] for entry in args.export if "=" in entry}
     log_dir = preflight.log_dir_of(options, args.np)
-    # The script adds the job's number, which a rebuilt cluster may give out again.
+    # The script appends the Slurm job ID. That ID alone is not unique, because a rebuilt cluster may reuse it.
     clear_once = _clear_once(options, secrets.token_hex(4))
     script = slurm.batch_script(
         request, variables, _program(args.flags, log_dir), clear_once, args.restarts or 0, log_dir
@@ -142,7 +142,7 @@ def _submit(args: LaunchOptions, options: TrainOptions, transport: Transport) ->
 
 
 def _require_module(role: str, name: str) -> None:
-    """Refuses a `module:function` whose package the ranks will not find. It imports nothing."""
+    """Raises if the ranks would not find the package of a `module:function` name. Nothing is imported."""
     package = name.partition(":")[0].partition(".")[0]
     folders = [str(Path.cwd()), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     is_module = package.isidentifier() and package != "__main__"
@@ -202,7 +202,10 @@ def _run_on_sagemaker(args: LaunchOptions) -> int:
 
 
 def _become_rank(args: LaunchOptions, transport: Transport, place: Placement) -> int:
-    """srun or mpirun has started this process as one of several, so there is nothing left to launch."""
+    """Replaces this process with a training rank.
+
+    srun or mpirun has already started this process as one of several, so there is nothing left to launch.
+    """
     if args.np not in (None, place.size):
         raise InputError(f"-np {args.np} contradicts {place.size_variable}={place.size}. Leave -np out.")
     program = python_module("hvdtrain", *args.flags)
@@ -217,13 +220,17 @@ def _program(flags: Sequence[str], log_dir: Path) -> list[str]:
 
 
 def _with_log_dir(flags: Sequence[str], log_dir: Path) -> list[str]:
-    """The run folder is spelt out, so that restarts find one that is named after the time."""
+    """Returns the flags with an explicit --log_dir, so that a restart finds a run folder with a timestamped name."""
     is_last = [*flags[-2:]] == ["--log_dir", str(log_dir)] or [*flags[-1:]] == [f"--log_dir={log_dir}"]
     return [*flags, *([] if is_last else [f"--log_dir={log_dir}"])]
 
 
 def _clear_once(options: TrainOptions, job_name: str) -> list[str]:
-    """Only the run folder knows whether an earlier start came as far as clearing it."""
+    """Returns the --clear_once flag that makes --clear_log act only once for this job.
+
+    The launcher cannot just drop --clear_log on a restart, because only the run folder records whether an earlier start
+    got as far as clearing it.
+    """
     return [f"--clear_once={job_name}"] if options.clear_log and not options.clear_once else []
 
 

@@ -1,4 +1,4 @@
-"""Show a table's phases with their steps, global batches and rates."""
+"""Show a table's phases with their steps, global batch sizes and learning rates."""
 
 import argparse
 from typing import Any

@@ -1,6 +1,6 @@
 """Classify image files and folders: `predict RUN IMAGE...`, or `predict --pretrained NAME IMAGE...`.
 
-A file that cannot be read is named and skipped, and the exit code is then 2.
+A file that cannot be read is reported and skipped, and the exit code is then 2.
 """
 
 import argparse
@@ -22,13 +22,17 @@ _COLUMNS = ["file", "rank", "label", "name", "probability", "display_name"]
 @dataclass(frozen=True)
 class Printing(flags.JsonOption):
     format: str = flag_group(None)(
-        "table", OneOf("table", "csv", "json"), None, "how to print the answers (default: {default})"
+        "table", OneOf("table", "csv", "json"), None, "how to print the predictions (default: {default})"
     )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "paths", nargs="+", type=path, metavar="PATH", help="the run, unless --pretrained; then the images"
+        "paths",
+        nargs="+",
+        type=path,
+        metavar="PATH",
+        help="the run and then the images; with --pretrained, only the images",
     )
     flags.add_flags(parser, PredictOptions, Printing)
 

@@ -1,7 +1,8 @@
-"""Turn a data set into shuffled training shards, in a folder for each size.
+"""Turn a data set into shuffled training shards, with one folder for each image size.
 
-SOURCE is a folder or an archive in any known layout, and is never changed. In its place, --train and --validation
-name each split outright. After an interruption, the same command continues. Under mpirun, the ranks share the work.
+SOURCE is a folder or an archive in any known layout, and is never changed. Instead of SOURCE, you can give each split
+with --train and --validation. After an interruption, run the same command again to continue. Under mpirun, the ranks
+share the work.
 """
 
 import argparse
@@ -30,16 +31,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "source",
         type=path,
         metavar="[SOURCE]",
-        help="a folder or an archive; leave it out with --train or --validation",
+        help="a folder or an archive; omit it when giving --train or --validation",
     )
-    # Not nargs="?" for SOURCE, with which argparse would refuse a flag between the two. `run` shifts a lone word.
-    parser.add_argument("dest", type=path, metavar="DEST", help="a folder, s3:// or gs://").required = False
+    # SOURCE does not use nargs="?", because argparse would then reject a flag between SOURCE and DEST. If only one path
+    # is given, `run` treats it as DEST.
+    parser.add_argument(
+        "dest", type=path, metavar="DEST", help="the output folder, or an s3:// or gs:// URL"
+    ).required = False
     flags.add_flags(parser, PrepareOptions, flags.JsonOption)
 
 
 @contextmanager
 def offering_commands(command: str, options: SourceOptions, *more: str) -> Iterator[None]:
-    """Turns a doubt about a source into a message with a whole command for each reading."""
+    """Turns a `Doubt` about an ambiguous source into an error that offers a full command for each interpretation."""
     try:
         yield
     except Doubt as doubt:

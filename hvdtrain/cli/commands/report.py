@@ -17,8 +17,8 @@ _flag = flag_group(None)
 @dataclass(frozen=True)
 class ReportOptions:
     runs: Sequence[Path]
-    out: Path | None = _flag(None, path, "FILE", "the page to write (default: report.html in the first run)")
-    axis: str = _flag("time", OneOf(*AXES), None, "the axis that the page opens on (default: {default})")
+    out: Path | None = _flag(None, path, "FILE", "the page to write (default: report.html in the first run's folder)")
+    axis: str = _flag("time", OneOf(*AXES), None, "the x-axis that the page shows first (default: {default})")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,6 +1,6 @@
-"""Builds Horovod for this environment's TensorFlow, Python and MPI, with NCCL where there are NVIDIA GPUs.
+"""Build Horovod for this environment's TensorFlow, Python and MPI, with NCCL if there are NVIDIA GPUs.
 
-The wheel is cached, so another environment of the same kind gets it in seconds.
+The wheel is cached, so another environment with the same setup can install it in seconds.
 """
 
 import argparse
@@ -17,9 +17,11 @@ _flag = flag_group(None)
 
 @dataclass(frozen=True)
 class SetupOptions:
-    gpu: bool = _flag(False, bare_switch, None, "build with NCCL even if no GPU is in sight here", one_of="device")
+    gpu: bool = _flag(
+        False, bare_switch, None, "build with NCCL even if this machine has no visible GPU", one_of="device"
+    )
     cpu: bool = _flag(False, bare_switch, None, "build without NCCL", one_of="device")
-    rebuild: bool = _flag(False, bare_switch, None, "compile again, whatever is installed or cached")
+    rebuild: bool = _flag(False, bare_switch, None, "compile Horovod even if it is already installed or cached")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

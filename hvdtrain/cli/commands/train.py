@@ -1,4 +1,4 @@
-"""Train a model from a strategy table. The same command resumes a run that was stopped."""
+"""Train a model from a strategy table. Run the same command again to resume a stopped run."""
 
 import argparse
 from collections.abc import Sequence

@@ -1,7 +1,7 @@
-"""Write a table whose run takes --budget on these ranks. Start it as you would start training.
+"""Write a table that trains within --budget on these ranks. Launch this command as you launch training.
 
-It times the model at each candidate size, and finds the rate with short trials. That takes at most half of the budget
-again. If it is stopped, the same command continues.
+It times the model at each candidate image size, and finds the learning rate with short trials. Tuning takes at most
+half as long as the budget, in addition to the training run. If it is stopped, run the same command again to continue.
 """
 
 import argparse
