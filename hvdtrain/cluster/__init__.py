@@ -1,1 +1,1 @@
-"""The ranks of a job: the only package that imports Horovod and mpi4py."""
+"""Connects the ranks of a job. This is the only package that imports Horovod and mpi4py."""

@@ -1,6 +1,6 @@
-"""Keeps Open MPI off the bridges of containers and virtual machines, whichever launcher started this rank.
+"""Stops Open MPI from using the network bridges of containers and virtual machines, under any launcher.
 
-A bridge has the same address on every host. Through it, a rank reaches its own host instead of its peer, and hangs.
+A bridge has the same address on every host. A rank that uses it reaches its own host instead of its peer, and hangs.
 """
 
 import os
@@ -14,7 +14,10 @@ _BRIDGE = re.compile(r"docker\d+|br-[0-9a-f]{12}|podman\d+|virbr\d+")
 
 
 def keep_mpi_off_bridges() -> None:
-    """Call before MPI starts. A list of interfaces to use stands as it is; one of those to avoid grows."""
+    """Adds this host's bridges to the interfaces that Open MPI excludes. Call it before MPI starts.
+
+    If Open MPI already has a list of interfaces to include, nothing changes.
+    """
     bridges = [name for _, name in socket.if_nameindex() if _BRIDGE.fullmatch(name)]
     if bridges and (lists := open_mpi_interfaces("btl")) and not lists["include"]:
         os.environ[_AVOIDED] = ",".join(filter(None, [lists["exclude"], *bridges]))

@@ -1,4 +1,4 @@
-"""Keeps XLA's compiled programs and its autotuning on disk, so that a job that starts again does not repeat them."""
+"""Caches XLA's compiled programs and autotuning results on disk, so that a restarted job does not compile again."""
 
 import hashlib
 import os
@@ -21,11 +21,14 @@ _FLAGS = {
     "TF_XLA_FLAGS": ("--tf_xla_persistent_cache_directory", "programs"),
     "XLA_FLAGS": ("--xla_gpu_per_fusion_autotune_cache_dir", "autotuning"),
 }
-_ROOM_BYTES = 2**30  # a failed write would fail the compile
+_ROOM_BYTES = 2**30  # the free space required, because a failed cache write fails the compilation
 
 
 def use_compile_cache(options: DeviceOptions) -> Path | None:
-    """Call before TensorFlow is imported. By default only GPUs have a cache: a CPU compiles little."""
+    """Turns on the compile cache, and returns its folder, or None if no cache is used.
+
+    Call it before TensorFlow is imported. By default only GPU runs use a cache, because CPU runs compile little.
+    """
     gpus = "" if options.device == "cpu" else gpu_models()
     if (options.compile_cache or "").lower() == "none" or not (options.compile_cache or gpus):
         return None
@@ -43,14 +46,18 @@ def use_compile_cache(options: DeviceOptions) -> Path | None:
         return None
     for variable, (flag, name) in _FLAGS.items():
         xla_flags.set_default(flag, str(folder / name), variable)
-    if gpus:  # TensorFlow's own kernels come as PTX for an H100, which the driver compiles in every fresh container
+    # TensorFlow's own kernels reach an H100 as PTX, which the driver would compile again in every new container.
+    if gpus:
         os.environ.setdefault("CUDA_CACHE_PATH", str(folder / "driver"))
     return folder
 
 
 @contextmanager
 def emptied_on_failure(folder: Path | None, failure: type[Exception]) -> Iterator[None]:
-    """XLA fails on a damaged entry, as a machine that lost its power may leave, and would do so at every start."""
+    """Empties the cache if the block raises `failure`.
+
+    XLA fails on a damaged cache entry, such as one left by a power cut, and would otherwise fail again at every start.
+    """
     try:
         yield
     except failure:
@@ -63,7 +70,10 @@ def emptied_on_failure(folder: Path | None, failure: type[Exception]) -> Iterato
 
 
 def _fingerprint(options: DeviceOptions, gpus: str) -> str:
-    """XLA finds an entry by the program alone, though the machine code also depends on all of this."""
+    """Returns a hash of the libraries, settings and hardware that the compiled machine code depends on.
+
+    XLA's own cache key covers only the program, so each fingerprint gets a separate cache folder.
+    """
     libraries = sorted(
         f"{it.name} {it.version}" for it in distributions() if re.match("tensorflow|nvidia", it.name or "")
     )

@@ -1,4 +1,4 @@
-"""Joins this process to its job."""
+"""Connects this process to the other ranks of its job."""
 
 import functools
 import os
@@ -39,7 +39,7 @@ class Cluster:
     messages: Messages = field(default_factory=Alone)
     pulse: Pulse = field(default_factory=Pulse)
     host: str = field(default_factory=socket.gethostname)
-    as_ranks: int | None = None  # a lone process acts as the first of so many
+    as_ranks: int | None = None  # if set, a single process imitates rank 0 of a job with this many ranks
     has_horovod: bool = False
     nccl_log: NcclLog | None = None
 
@@ -69,11 +69,11 @@ class Cluster:
         self.allgather(None)
 
     def any_rank(self, condition: object) -> bool:
-        """Whether the condition holds on any rank. All ranks must call it."""
+        """Returns whether the condition holds on any rank. All ranks must call this method."""
         return any(self.allgather(bool(condition)))
 
     def allreduce_array(self, values: np.ndarray) -> np.ndarray:
-        """Returns the sum over all ranks of an array on the host. Unlike a gather, it does not grow with the ranks."""
+        """Returns the sum of a NumPy array over all ranks. Unlike a gather, its size does not grow with the ranks."""
         if self.size == 1 or not values.size:
             return values
         import tensorflow as tf
@@ -83,16 +83,17 @@ class Cluster:
             return self.allreduce(tf.constant(values), "total").numpy()
 
     def allreduce(self, tensor: Any, name: str) -> Any:
-        """Returns the sum over all ranks. Ranks match tensors by `name`, whatever graph each is in."""
+        """Returns the sum of a tensor over all ranks. Tensors are matched by `name`, whichever graph each is in."""
         if not self.has_horovod:
             return tensor
         from horovod.tensorflow import mpi_ops
 
-        # The public wrapper would append the name of the tensor, which differs between ranks that accumulate or not.
+        # Horovod's public wrapper would append the tensor's own name, which differs between ranks that accumulate
+        # gradients and ranks that do not.
         return mpi_ops._allreduce(tensor, name=name, op=mpi_ops.Sum, ignore_name_scope=True)
 
     def nccl_transport(self) -> tuple[str, str | None]:
-        """Returns what carried NCCL's last allreduce, and a warning if that is slow. All ranks must call it."""
+        """Returns the transport of NCCL's last allreduce, and a warning if it is slow. All ranks must call this."""
         if self.size == 1 or not self.device.is_gpu:
             return "", None
         routes, hosts = zip(
@@ -140,12 +141,12 @@ def connect(device: str | DeviceOptions = "auto") -> Cluster:
 def _claim_own_device(options: DeviceOptions, hvd: Any, messages: Messages) -> Device:
     claim = functools.partial(claim_device, options, hvd.local_rank(), hvd.local_size(), hvd.size())
     if options.share_gpu:
-        # NCCL refuses two ranks on one GPU of one host, so each poses as a host.
+        # NCCL rejects two ranks that share a GPU on one host, so each rank pretends to be a separate host.
         os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-rank-{hvd.rank()}"
         if hvd.local_size() == hvd.size():
             os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         return claim()
-    # Gloo's messages start TensorFlow's runtime, after which a device can no longer be chosen.
+    # Sending a message over Gloo starts TensorFlow's runtime, so under Gloo the device must be chosen first.
     claimed = claim() if isinstance(messages, OverGloo) else None
     gpus = [] if options.device == "cpu" else own_gpus()
     own = gpus[hvd.local_rank() % len(gpus)] if gpus else None
@@ -154,11 +155,12 @@ def _claim_own_device(options: DeviceOptions, hvd: Any, messages: Messages) -> D
 
 
 def _configure_horovod() -> None:
-    # Fusion packs tensors in the order they happen to be ready, which changes the order of each sum from run to run.
-    # The trainer's fixed buckets take its place. Autotuning would turn it on again.
+    # Tensor fusion packs tensors in whatever order they become ready, so the order of summation varies between runs.
+    # The trainer uses fixed buckets instead. Horovod's autotuning would turn fusion back on.
     os.environ["HOROVOD_FUSION_THRESHOLD"] = "0"
     os.environ.pop("HOROVOD_AUTOTUNE", None)
-    # The watchdog knows a slow save from a hang, and can name the rank; these two cannot.
+    # Horovod's stall check and Gloo's timeout are left to the watchdog. Unlike them, it can tell a slow save from a
+    # hang, and can name the rank at fault.
     os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")
     os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"] = "86400"
     os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
@@ -179,18 +181,19 @@ def _import_horovod(reason: str, danger: str) -> Any:
 
 
 def _count_hosts(place: Placement, messages: Messages) -> int:
-    """Counts the job's hosts before Horovod has started, when only MPI can carry a message."""
+    """Counts the job's hosts. This runs before Horovod has started, when messages work only over MPI."""
     if place.launcher == "gloo":
-        return -(-place.size // int(os.environ["HOROVOD_LOCAL_SIZE"]))  # at least
+        return -(-place.size // int(os.environ["HOROVOD_LOCAL_SIZE"]))  # a lower bound
     return len(set(messages.allgather(socket.gethostname())))
 
 
 def _start_horovod(hvd: Any, options: DeviceOptions, hosts: int) -> None:
-    # With asynchronous completion the GPU's stream waits for an allreduce, so the host can go on to queue the update
-    # and the next step. But the rest of the backward pass would wait too, and nothing would overlap.
+    # With asynchronous completion, the GPU stream waits for an allreduce instead of the host, so the host can queue the
+    # update and the next step. But the rest of the backward pass waits too, so it cannot overlap the allreduce.
     overlaps = hosts > 1 if options.overlap is None else options.overlap
     os.environ.setdefault("HOROVOD_ENABLE_ASYNC_COMPLETION", "0" if overlaps else "1")
-    # Each step waits for Horovod's next cycle, in milliseconds. On a CPU, shorter ones take time from the model.
+    # Each step waits for Horovod's next cycle, whose length is in milliseconds. On a CPU, a shorter cycle takes compute
+    # time from the model.
     os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.5" if options.device != "cpu" and own_gpus() else "2")
     hvd.init()
 

@@ -40,14 +40,17 @@ class Device:
 
 
 def import_tensorflow() -> ModuleType:
-    """Settings that TensorFlow reads once, at import. The user's own values win."""
+    """Imports and returns TensorFlow, after setting the environment variables that it reads once at import.
+
+    The user's own values take precedence, except for KERAS_BACKEND.
+    """
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("TF_GPU_THREAD_MODE", "gpu_private")
     os.environ.setdefault("TF_GPU_THREAD_COUNT", "2")
     os.environ.setdefault("TF_USE_CUDNN_BATCHNORM_SPATIAL_PERSISTENT", "1")
     if platform.machine() == "x86_64":
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # TensorFlow leaves it off on CPUs with only AVX2
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # TensorFlow leaves oneDNN off on CPUs with only AVX2
     with _quiet(), _exempt_from_collection(), _hidden("matplotlib", "scipy.signal", "scipy.sparse"):
         import tensorflow as tf
 
@@ -67,8 +70,8 @@ def claim_device(options: DeviceOptions, local_rank: int = 0, local_size: int = 
             "To train on the CPU, give --device cpu."
         )
     device = Device(bool(gpus), options.num_intraop_threads or _share_of_cores(local_size), options.deterministic)
-    # With one thread, the whole backward pass runs before any allreduce starts. That is best only where both need
-    # the same single core.
+    # With one inter-op thread, the whole backward pass runs before any allreduce starts. That is faster only when the
+    # two would compete for a single core.
     may_overlap = device.cores > 1 or device.is_gpu or ranks > local_size
     own = [gpus[gpu_index(len(gpus), local_rank, local_size, options.share_gpu)]] if gpus else []
     with suppress(RuntimeError):  # a program that has already used TensorFlow keeps its settings
@@ -103,8 +106,11 @@ def gpu_index(visible: int, local_rank: int, local_size: int, share: bool = Fals
 
 
 def refuse_shared_gpus(places: Sequence[tuple[str, str | None]]) -> None:
-    """`places` are each rank's host and the UUID of its GPU. One rank alone cannot tell a GPU that a scheduler has
-    set aside for it from one that all were given."""
+    """Raises if several ranks would use the same GPU. `places` holds each rank's host and GPU UUID.
+
+    The check needs all ranks, because a single rank cannot tell whether the scheduler gave its GPU to it alone or to
+    every rank.
+    """
     ranks_at = defaultdict(list)
     for rank, place in enumerate(places):
         ranks_at[place].append(rank)
@@ -120,14 +126,18 @@ def _share_of_cores(local_size: int) -> int:
     own = os.sched_getaffinity(0)
     pool = set(own)
     with suppress(psutil.Error):
-        pool |= set(psutil.Process(os.getppid()).cpu_affinity() or [])  # the launcher's, if it has bound this rank
+        # The launcher's cores, in case it has bound this rank to fewer.
+        pool |= set(psutil.Process(os.getppid()).cpu_affinity() or [])
     return max(1, min(len(own), len(pool) // local_size))
 
 
 @contextmanager
 def _exempt_from_collection() -> Iterator[None]:
-    """TensorFlow's import makes several hundred thousand objects that live for ever. Searching them for garbage is a
-    fifth of a short job, and in a long one it stalls a rank, and so all of them, now and then."""
+    """Exempts the objects that TensorFlow's import creates from garbage collection.
+
+    The import creates several hundred thousand objects that are never freed. Scanning them takes a fifth of a short
+    job's time. In a long job it occasionally stalls one rank, which stalls all the others.
+    """
     if "tensorflow" in sys.modules or not gc.isenabled():
         yield
         return
@@ -141,7 +151,10 @@ def _exempt_from_collection() -> Iterator[None]:
 
 @contextmanager
 def _hidden(*modules: str) -> Iterator[None]:
-    """Keras imports these if it finds them, for plots and audio. That is a third of every rank's start-up."""
+    """Makes `modules` appear not to be installed.
+
+    Keras imports them for plots and audio if it finds them, which takes a third of every rank's start-up time.
+    """
     absent = [name for name in modules if name not in sys.modules]
     sys.modules.update(dict.fromkeys(absent))  # type: ignore[arg-type]
     try:
@@ -153,7 +166,7 @@ def _hidden(*modules: str) -> Iterator[None]:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Holds back what C++ code writes before its log level applies, unless the block fails."""
+    """Hides what C++ code writes to standard error before its log level applies, unless the block fails."""
     if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "0":
         yield
         return

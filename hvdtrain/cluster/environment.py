@@ -1,4 +1,4 @@
-"""What the launcher or scheduler says about this process, read without starting MPI."""
+"""Reads this process's rank and the job's size from the launcher's environment variables, without starting MPI."""
 
 import os
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ class Placement:
     size: int
 
 
-# Innermost first: mpirun inside a Slurm allocation inherits Slurm's variables.
+# The innermost launcher comes first, because mpirun inside a Slurm allocation inherits Slurm's variables.
 _LAUNCHERS = [
     ("gloo", "HOROVOD_RANK", "HOROVOD_SIZE"),
     ("openmpi", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -24,7 +24,7 @@ _LAUNCHERS = [
 
 
 def placement(variables: Mapping[str, str] = os.environ) -> Placement | None:
-    """None for a plain process."""
+    """Returns this process's place in its job, or None if no launcher started it."""
     for launcher, rank_variable, size_variable in _LAUNCHERS:
         rank = variables.get(rank_variable, "")
         size = variables.get(size_variable, "")

@@ -1,4 +1,4 @@
-"""The watchdog's own TCP connections, from every rank to rank 0. Each end proves that it has the job's token."""
+"""The watchdog's TCP connections from every rank to rank 0. Each end authenticates with the job's token."""
 
 import hmac
 import ipaddress
@@ -19,7 +19,7 @@ _HANDSHAKE_SECONDS = 20
 
 
 class Link:
-    """JSON objects, one a line."""
+    """A connection that carries one JSON object per line."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
@@ -30,7 +30,7 @@ class Link:
             self.socket.sendall(json.dumps(message).encode() + b"\n")
 
     def receive(self) -> list[dict[str, Any]]:
-        """Reads once. Raises OSError if the other end has gone, or is not a watchdog."""
+        """Reads once and returns the complete messages. Raises OSError if the peer is gone or is not a watchdog."""
         data = self.socket.recv(65536)
         *lines, self._unread = (self._unread + data).split(b"\n")
         if not data or len(self._unread) > _MAX_LINE_BYTES:
@@ -50,7 +50,7 @@ def proves(message: dict[str, Any], token: str, speaker: object) -> bool:
 
 
 def own_interfaces() -> list[str]:
-    """This host's IPv4 addresses with their netmasks, loopback aside."""
+    """Returns this host's IPv4 addresses with their netmasks, except loopback addresses."""
     found = [address for addresses in psutil.net_if_addrs().values() for address in addresses]
     return [
         f"{entry.address}/{entry.netmask or 32}"
@@ -60,7 +60,10 @@ def own_interfaces() -> list[str]:
 
 
 def routes_to(host: str, its_interfaces: Sequence[str]) -> list[str]:
-    """Its addresses on a network that this host is on, then its name. One that both have is a local bridge."""
+    """Returns the addresses to try for `host`: those on a network shared with this host, and then its name.
+
+    An address that both hosts have belongs to a local bridge, and is skipped.
+    """
     own = [ipaddress.ip_interface(entry) for entry in own_interfaces()]
     theirs = [ipaddress.ip_interface(entry).ip for entry in its_interfaces]
     near = [ip for ip in theirs if any(ip in mine.network for mine in own) and all(ip != mine.ip for mine in own)]
@@ -68,9 +71,13 @@ def routes_to(host: str, its_interfaces: Sequence[str]) -> list[str]:
 
 
 def listen(address: str, connections: int) -> socket.socket:
-    """Each connection takes a descriptor, of which a process usually may have 1,024 in all."""
+    """Returns the watchdog's listening socket, after raising the limit on open files.
+
+    Each connection needs a file descriptor, and a process is usually limited to 1,024.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + 2 * connections, hard), hard))  # shards may take half
+    # Open shards may use half of the limit.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + 2 * connections, hard), hard))
     if hard < 2 * connections:
         raise InputError(
             f"rank 0 may open {hard} files, and needs {2 * connections} to watch all ranks. Raise `ulimit -Hn` on "

@@ -6,12 +6,16 @@ from pathlib import Path
 
 import psutil
 
-# By a control group's controllers: where its tree is mounted, and the file with the limit. Version 2 names none.
+# Maps a cgroup controller to its mount folder and the file that holds the limit. cgroup v2 has an empty controller
+# name.
 _LIMITS = {"": (".", "memory.max"), "memory": ("memory", "memory.limit_in_bytes")}
 
 
 def usable_memory(root: Path = Path("/")) -> int:
-    """Docker, Kubernetes and Slurm set limits that /proc/meminfo does not show, and kill what passes them."""
+    """Returns the available memory in bytes, capped by any cgroup limit.
+
+    Docker, Kubernetes and Slurm set limits that /proc/meminfo does not show, and kill processes that exceed them.
+    """
     return min([psutil.virtual_memory().available, *_limits(root)])
 
 

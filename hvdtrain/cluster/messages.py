@@ -1,4 +1,4 @@
-"""Python objects between ranks: over mpi4py under MPI, over Horovod's own collectives under Gloo."""
+"""Sends Python objects between ranks, with mpi4py under MPI and with Horovod's collectives under Gloo."""
 
 import time
 from typing import Any, Protocol
@@ -37,14 +37,14 @@ class OverMpi:
         return self._world.bcast(value, root)
 
     def _wait_for_all(self) -> None:
-        """A blocking MPI call would spin on a core that the slowest rank could be using."""
+        """Waits for all ranks by polling. A blocking MPI call would spin on a core that the slowest rank could use."""
         arrival = self._world.Ibarrier()
         while not arrival.Test():
             time.sleep(0.001)
 
 
 class OverGloo:
-    """Under Gloo, mpi4py takes every process for rank 0 of 1."""
+    """Sends messages with Horovod, because under Gloo mpi4py sees every process as rank 0 of 1."""
 
     def allgather(self, value: Any) -> list[Any]:
         import horovod.tensorflow as hvd

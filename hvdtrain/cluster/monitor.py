@@ -1,4 +1,4 @@
-"""Judges, from every rank's beats, whether the job is stuck and on whom."""
+"""Decides from the ranks' heartbeats whether the job is stuck, and which rank is the cause."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +21,10 @@ class Patience:
 
     @property
     def silence_timeout(self) -> float:
-        """Beats come from a thread of their own, so only a frozen process or a lost host misses them for long."""
+        """The seconds without a heartbeat after which a rank counts as frozen.
+
+        A dedicated thread sends the heartbeats, so only a frozen process or a lost host misses them for long.
+        """
         return min(max(self.hang_timeout, 10), 120)
 
 
@@ -63,7 +66,7 @@ class Monitor:
 
     def check(self, now: float) -> Verdict | None:
         if now - self._last_check > self._patience.silence_timeout / 2:
-            # This process did not run either: the whole job was suspended.
+            # The monitor itself has not run for a while, so the whole job must have been suspended.
             self._last_progress = now
             self._heard = dict.fromkeys(self._heard, now)
         self._last_check = now
@@ -73,7 +76,7 @@ class Monitor:
             return silence(quietest, self._hosts, self._patience)
         is_slow = any(beat.is_slow for beat in self._beats.values())
         limit = max(self._patience.slow_timeout if is_slow else 0, self._patience.hang_timeout)
-        # A rank that has gone quiet may be the cause: wait until it speaks or counts as frozen.
+        # A silent rank may be causing the hang, so wait until it sends a heartbeat or counts as frozen.
         if now - self._last_progress > limit and silent_for[quietest] < self._patience.silence_timeout / 2:
             return self._hang(limit, "--slow_timeout" if is_slow else "--hang_timeout")
         return None

@@ -1,4 +1,4 @@
-"""Finds out how NCCL carries the gradients. It falls back to TCP in silence, and only its log tells."""
+"""Finds out which transport NCCL uses for gradients. NCCL falls back to TCP silently, and only its log shows that."""
 
 import os
 import queue
@@ -26,11 +26,11 @@ _REMEDIES = {
 
 @dataclass(frozen=True)
 class Route:
-    """The links of one rank."""
+    """The transports that one rank uses."""
 
     within_host: frozenset[str] = frozenset()
     networks: frozenset[str] = frozenset()
-    idle_adapter: str | None = None  # a key of _REMEDIES, where TCP is used beside something faster
+    idle_adapter: str | None = None  # a key of _REMEDIES, set if TCP is used although a faster adapter exists
 
     def __str__(self) -> str:
         places = [(self.within_host, "within a host"), (self.networks, "between hosts")]
@@ -38,7 +38,7 @@ class Route:
 
 
 class NcclLog:
-    """Takes NCCL's log through a pipe, and passes on what the user's NCCL_DEBUG would have shown."""
+    """Reads NCCL's log through a pipe, and forwards the lines that the user's NCCL_DEBUG would have shown."""
 
     def __init__(self) -> None:
         self._shows_all = os.environ.get("NCCL_DEBUG", "").upper() in ("INFO", "ABORT", "TRACE")
@@ -46,13 +46,13 @@ class NcclLog:
         self._answers: queue.SimpleQueue[list[str]] = queue.SimpleQueue()
         source, self._pipe = os.pipe()
         if not self._shows_all:
-            os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT")  # which logs nothing for each step
-        # Not /proc/self: to a child that inherits the variable, that would be some other file.
+            os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT")  # INIT adds no per-step log lines
+        # /proc/self is resolved here, because in a child that inherits the variable it would name a different file.
         os.environ["NCCL_DEBUG_FILE"] = f"{Path('/proc/self').resolve()}/fd/{self._pipe}"
         threading.Thread(target=self._read, args=[source], name="nccl-log", daemon=True).start()
 
     def route(self) -> Route:
-        """NCCL connects at the first allreduce, so ask after one."""
+        """Returns this rank's transports. Call it after an allreduce, because NCCL connects during the first one."""
         os.write(self._pipe, _CAUGHT_UP.encode())
         try:
             return route_in(self._answers.get(timeout=_CATCH_UP_SECONDS))
@@ -68,13 +68,13 @@ class NcclLog:
                 if any(pattern.search(line) for pattern in (_LINK, _DEVICES, _PROVIDER)):
                     self._kept[line] = None
                 if self._shows_all or " NCCL WARN " in line:
-                    with suppress(OSError, ValueError):  # were this thread to end, NCCL would block on a full pipe
+                    with suppress(OSError, ValueError):  # if this thread died, NCCL would block on a full pipe
                         sys.stderr.write(line)
                         sys.stderr.flush()
 
 
 def listen_to_nccl() -> NcclLog | None:
-    """Call before NCCL starts. A log file of the user's own is left alone."""
+    """Starts capturing NCCL's log, unless the user has set a log file. Call it before NCCL starts."""
     return None if os.environ.get("NCCL_DEBUG_FILE") else NcclLog()
 
 
@@ -89,13 +89,17 @@ def route_in(log: Iterable[str]) -> Route:
 
 
 def describe_routes(routes: Sequence[Route]) -> str:
-    """Empty if NCCL has said nothing."""
+    """Describes the transports of all ranks. Returns an empty string if NCCL logged none."""
     within_host = frozenset(link for route in routes for link in route.within_host)
     return str(Route(within_host, frozenset(link for route in routes for link in route.networks)))
 
 
 def fallback_warning(routes: Sequence[Route], hosts: Sequence[str]) -> str | None:
-    """`routes` and `hosts` have an entry for each rank. Ranks that share a GPU only pose as several hosts."""
+    """Returns a warning if NCCL uses TCP between hosts although a faster adapter exists.
+
+    `routes` and `hosts` have one entry per rank. Ranks that share a GPU only pretend to be on separate hosts, so they
+    cause no warning.
+    """
     idle = {host: route.idle_adapter for host, route in zip(hosts, routes, strict=True) if route.idle_adapter}
     if not idle or len(set(hosts)) == 1:
         return None
@@ -107,7 +111,7 @@ def fallback_warning(routes: Sequence[Route], hosts: Sequence[str]) -> str | Non
 
 
 def _network_name(network: str, log: str) -> str:
-    if network not in _NAMES:  # a plugin's
+    if network not in _NAMES:  # the network comes from an NCCL plugin
         provider = _PROVIDER.search(log)
         return _PROVIDER_NAMES.get(provider[1], f"{network} ({provider[1]})") if provider else network
     listing = dict(_DEVICES.findall(log)).get(network, "")

@@ -1,4 +1,4 @@
-"""The signs of life that a rank's main thread leaves for the watchdog."""
+"""The progress counters that a rank's main thread updates for the watchdog."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 
 class Beat(NamedTuple):
-    ticks: int  # rises with any progress
-    arrivals: int  # at collectives. When all ranks stand still, the one with the fewest is holding up the rest
+    ticks: int  # increases on any progress
+    arrivals: int  # collectives reached; when all ranks are stuck, the rank with the fewest is blocking the rest
     activity: str
     is_slow: bool
 
@@ -30,11 +30,11 @@ class Pulse:
 
     @contextmanager
     def doing(self, activity: str, slow: bool = False) -> Iterator[None]:
-        """A slow activity, such as compiling or saving, gets the longer time limit."""
+        """Records the rank's current activity. A slow activity, such as compiling or saving, gets a longer timeout."""
         outer = self._activity
         self._activity = (activity, slow)
         self.tick()
-        yield  # after an error the activity stays, for the report
+        yield  # after an error, the activity stays set so that the error message can name it
         self.tick()
         self._activity = outer
 

@@ -1,4 +1,4 @@
-"""Shares independent tasks between MPI ranks. Rank 0 leads and hands them out; every rank works."""
+"""Distributes independent tasks over MPI ranks. Rank 0 hands out the tasks, and every rank runs some."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,12 +8,15 @@ from hvdtrain.cluster.environment import launched_size
 from hvdtrain.cluster.loopback import keep_to_loopback
 from hvdtrain.errors import HvdtrainError, InputError
 
-# Takes a function, its tasks, and what to call as each task ends. Returns the results in the order of the tasks.
+# Takes a function, its tasks, and a callback for each finished task. Returns the results in the order of the tasks.
 RunTasks = Callable[[Callable[[Any], Any], Sequence[Any], Callable[[], None]], list[Any]]
 
 
 def share_work(lead: Callable[[RunTasks], None], run_here: RunTasks) -> None:
-    """Call on every rank. Rank 0 calls `lead` with a function that runs tasks on all ranks; the others serve it."""
+    """Calls `lead` on rank 0, passing it a function that runs tasks on all ranks.
+
+    Every rank must call `share_work`. The other ranks run the tasks that they receive until `lead` returns.
+    """
     keep_to_loopback()
     keep_mpi_off_bridges()
     from mpi4py import MPI
@@ -29,14 +32,14 @@ def share_work(lead: Callable[[RunTasks], None], run_here: RunTasks) -> None:
     def work(function: Callable[[Any], Any], tasks: Sequence[Any], on_done: Callable[[], None]) -> Any:
         try:
             outcome: Any = run_here(function, tasks, on_done)
-        except Exception as error:  # raised on rank 0, so that no rank is left waiting
+        except Exception as error:  # rank 0 raises it later, so that no rank is left waiting
             outcome = error if isinstance(error, HvdtrainError) else HvdtrainError(f"rank {world.rank}: {error!r}")
         return world.gather(outcome)
 
     def run_everywhere(function: Callable[[Any], Any], tasks: Sequence[Any], on_done: Callable[[], None]) -> list[Any]:
         unreported = iter(tasks)
 
-        def report_round() -> None:  # the other ranks go at about the same pace
+        def report_round() -> None:  # assumes that the other ranks progress at about the same speed
             for _ in zip(range(world.size), unreported, strict=False):
                 on_done()
 

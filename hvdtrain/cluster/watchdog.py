@@ -1,7 +1,7 @@
-"""Ends a job whose rank has failed, died, hung or frozen, with one message that names that rank.
+"""Ends the job when a rank fails, dies, hangs or freezes, with one message that names that rank.
 
-Each rank runs a thread that reports to rank 0's over TCP, so nothing depends on the collectives or on a shared
-folder. Rank 0's thread judges all ranks; the others judge rank 0.
+Each rank runs a thread that reports over TCP to the thread on rank 0 (the hub), so detection does not depend on the
+collectives or on a shared folder. The hub monitors all ranks, and the other ranks monitor the hub.
 """
 
 import os
@@ -27,7 +27,7 @@ from hvdtrain.runs.options import DeviceOptions
 from hvdtrain.terminal import say, warn
 
 _BEAT_SECONDS = 0.5
-_ECHO_SECONDS = 5  # a collective that fails is usually the echo of a peer's failure, which should be heard first
+_ECHO_SECONDS = 5  # a failed collective usually follows from a peer's failure, which should be reported first
 _LAST_WORDS_SECONDS = 30
 _MAX_STRANGERS = 64
 _JOIN_SECONDS = 300
@@ -35,7 +35,7 @@ _LOOPBACK = "127.0.0.1"
 
 
 class Watchdog:
-    """A context for all of a rank's work. With several ranks, an error inside it ends the process."""
+    """A context manager around all of a rank's work. With several ranks, an error inside it ends the process."""
 
     def __init__(self, cluster: Cluster, patience: Patience) -> None:
         self.on_failure: Callable[[Verdict], None] = lambda verdict: None
@@ -46,7 +46,7 @@ class Watchdog:
         self._leaving = threading.Event()
         self._selector = selectors.DefaultSelector()
         self._peers: dict[Link, int] = {}
-        self._strangers: dict[Link, None] = {}  # that have yet to prove the token, oldest first
+        self._strangers: dict[Link, None] = {}  # connections that have not authenticated yet, oldest first
         self._token = cluster.broadcast(secrets.token_hex(16))
         self._monitor = Monitor(self._hosts, patience, time.monotonic())
         self._hub: Link | None = None
@@ -81,9 +81,9 @@ class Watchdog:
                 time.sleep(_ECHO_SECONDS)
             self._own_failures.put(self._describe(error))
             self._thread.join()
-            self._end(self._describe(error), speak=True)  # only if the thread itself has failed
+            self._end(self._describe(error), speak=True)  # reached only if the watchdog thread itself has failed
         if error is None:
-            self._cluster.barrier()  # nobody leaves while another may still fail
+            self._cluster.barrier()  # no rank leaves while another may still fail
         self._leaving.set()
         self._thread.join()
         for key in list(self._selector.get_map().values()):
@@ -179,31 +179,36 @@ class Watchdog:
 
     def _end_without_hub(self, verdict: Verdict) -> NoReturn:
         assert self._hub is not None
-        self._hub.send(failure=asdict(verdict), spoken=True)  # mpirun thaws a frozen rank before it kills it
+        # Rank 0 may still read this, because mpirun resumes a frozen rank before killing it.
+        self._hub.send(failure=asdict(verdict), spoken=True)
         if self._cluster.rank > 1:
-            time.sleep(_ECHO_SECONDS)  # rank 1 speaks, if it is there
+            time.sleep(_ECHO_SECONDS)  # let rank 1 report the failure, if it is still alive
         self._end(verdict, speak=True)
 
     def _end(self, verdict: Verdict, speak: bool) -> NoReturn:
-        """The main thread may be inside a collective that never returns, so there is no unwinding."""
+        """Reports the verdict and exits without unwinding, because the main thread may be stuck in a collective."""
         for link in self._peers:
             link.send(failure=asdict(verdict))
         with suppress(OSError):
             if speak:
                 sys.stdout.flush()
                 say(f"{verdict.traceback}{ERROR_PREFIX}{verdict.message}")
-            elif self._hub is not None:  # the launcher kills everyone at the first exit, so let rank 0 finish
+            elif self._hub is not None:  # the launcher kills all ranks when one exits, so let rank 0 finish first
                 self._hub.socket.settimeout(_LAST_WORDS_SECONDS + 5)
                 while True:
                     self._hub.receive()
-        recorder = threading.Thread(target=self.on_failure, args=[verdict], daemon=True)  # the disk may be what hung
+        # In a thread, because the disk may be the cause of the hang.
+        recorder = threading.Thread(target=self.on_failure, args=[verdict], daemon=True)
         recorder.start()
         recorder.join(_LAST_WORDS_SECONDS)
         os._exit(verdict.exit_code)
 
 
 def join_job(options: DeviceOptions, patience: Patience | None = None) -> tuple[Cluster, Watchdog]:
-    """Until all ranks have joined there is no watchdog, and MPI would wait for a missing one for ever."""
+    """Connects to the job, and returns its cluster and watchdog. Exits if the other ranks do not join in time.
+
+    The watchdog cannot run until all ranks have joined, and MPI would wait for a missing rank for ever.
+    """
     patience = patience or Patience()
     seconds = max(patience.hang_timeout, _JOIN_SECONDS)
 

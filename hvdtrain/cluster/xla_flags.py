@@ -1,4 +1,4 @@
-"""XLA's settings, which it reads from variables such as XLA_FLAGS."""
+"""XLA's settings, which it reads from environment variables such as XLA_FLAGS."""
 
 import ctypes
 import os
@@ -26,10 +26,12 @@ def value_of(flag: str) -> str | None:
 
 @contextmanager
 def without_autotuning() -> Iterator[None]:
-    """Whatever is compiled inside becomes the same program in every process.
+    """Turns off XLA's autotuning, so that code compiled in this context is identical in every process.
 
-    XLA otherwise times several kernels for each reduction and matrix product, which sum in different orders, and noise
-    picks the winner. TensorFlow has no options for a single function, so this changes the process's flags and back."""
+    With autotuning, XLA times several kernels for each reduction and matrix product. The kernels sum in different
+    orders, and timing noise decides which is chosen. TensorFlow has no per-function option for this, so the flags are
+    changed for the whole process and then restored.
+    """
     usual = {flag: value_of(flag) or default for flag, default in _WITH_AUTOTUNING.items()}
     _change(_WITHOUT_AUTOTUNING)
     try:
@@ -39,7 +41,7 @@ def without_autotuning() -> Iterator[None]:
 
 
 def _change(flags: dict[str, str]) -> None:
-    """Calls xla::ParseDebugOptionFlagsFromEnv, which changes the flags that the variable names and keeps the others."""
+    """Changes the given XLA flags, and keeps all others, by calling xla::ParseDebugOptionFlagsFromEnv."""
     parse = ctypes.CDLL("libtensorflow_framework.so.2")["_ZN3xla28ParseDebugOptionFlagsFromEnvEb"]
     given = os.environ.get("XLA_FLAGS", "")
     os.environ["XLA_FLAGS"] = " ".join(f"{flag}={value}" for flag, value in flags.items())
