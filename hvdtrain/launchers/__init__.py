@@ -1,1 +1,1 @@
-"""Builds the command that starts the ranks, and supervises it. Never imports TensorFlow."""
+"""Builds the command that starts the ranks, and supervises it. This package never imports TensorFlow."""

@@ -1,4 +1,4 @@
-"""Runs the doctor's allreduce, and finds what is wrong in the answers of hosts and ranks."""
+"""Runs the allreduce of `hvdtrain doctor`, and finds problems in what the hosts and ranks report."""
 
 import json
 import statistics
@@ -12,14 +12,14 @@ from hvdtrain.launchers.processes import Orders, Process, no_leftovers, wait_for
 from hvdtrain.launchers.relay import Relay
 from hvdtrain.launchers.survey import MISSING, Facts, Refusal
 
-# Below this, ResNet-50's 51 MB of fp16 gradients take longer than a V100's step.
+# Below this speed, sending ResNet-50's 51 MB of fp16 gradients takes longer than a training step on a V100.
 _SLOW_BYTES_PER_SECOND = 200e6
-# Rounding to fp16 flips some ReLUs, which moves a gradient by several percent. A wrong kernel changes all of it.
+# Rounding to fp16 flips some ReLUs, which changes a gradient by several percent. A faulty kernel changes it completely.
 _LARGEST_GRADIENT_ERROR = 0.3
 
 
 def run_ranks(command: Sequence[str], seconds: float) -> dict[str, Any]:
-    """What `hvdtrain.training.diagnosis` reports."""
+    """Runs the ranks, and returns the report that `hvdtrain.training.diagnosis` prints."""
     deadline = time.monotonic() + seconds
     with tempfile.TemporaryFile() as output:
         with Relay() as errors, no_leftovers():
@@ -42,7 +42,7 @@ def run_ranks(command: Sequence[str], seconds: float) -> dict[str, Any]:
 
 
 def host_problems(answers: Mapping[str, Facts | Refusal]) -> Iterator[str]:
-    """Those that keep a job from starting."""
+    """Yields the host problems that would prevent a job from starting."""
     facts = {name: answer for name, answer in answers.items() if isinstance(answer, Facts)}
     for name, answer in answers.items():
         if isinstance(answer, Refusal):
@@ -68,7 +68,7 @@ def rank_problems(report: Mapping[str, Any]) -> Iterator[str]:
 
 
 def training_problems(trial: Mapping[str, Any]) -> Iterator[str]:
-    """Judges one model's findings from --gpu_check."""
+    """Yields the problems in one model's results from --gpu_check."""
     model = trial["model"]
     ranks = dict(enumerate(trial["ranks"]))
 

@@ -1,6 +1,6 @@
-"""The one command line that starts all ranks, for each back end.
+"""Builds the command line that starts all ranks, for each back end.
 
-Every command passes USR1 on to the ranks, ends them on TERM, and exits with their status.
+Every such command forwards USR1 to the ranks, ends them on TERM, and exits with their status.
 """
 
 import importlib.util
@@ -16,18 +16,19 @@ from hvdtrain.launchers.hosts import Host, all_local, rank_count
 from hvdtrain.launchers.remote import Ssh, forwarded_names, python_module, with_own_umask, with_variables
 from hvdtrain.terminal import warn
 
-# Every host has these, with the same address, and no other host can be reached through them.
+# These interfaces have the same address on every host, so they cannot reach another host.
 _HOST_ONLY_INTERFACES = "lo,docker0"
-# As in horovodrun: gradients go through NCCL, and MPI's own InfiniBand layer is not safe under Horovod's threads.
+# These settings match horovodrun's. Gradients go through NCCL, and MPI's own InfiniBand layer is not safe with
+# Horovod's threads.
 _PML = "ob1"
 _BTL_BETWEEN_HOSTS = "^openib"
 
 
 @dataclass(frozen=True)
 class Transport:
-    """How the ranks reach each other, and what they take along."""
+    """How the ranks reach each other, and which environment variables they receive."""
 
-    gloo: bool | None = None  # None takes Gloo on one host if Horovod has it, and otherwise MPI
+    gloo: bool | None = None  # None means Gloo on a single host if Horovod supports it, and otherwise MPI
     ssh: Ssh = field(default_factory=Ssh)
     interface: str | None = None
     exports: Sequence[str] = ()
@@ -38,7 +39,7 @@ class Transport:
         if rank_count(hosts) == 1 and not self.gloo:
             return list(program)
         gloo = self.gloo
-        if gloo is None:  # mpirun listens on all interfaces, and has no setting against it
+        if gloo is None:  # prefer Gloo, because mpirun always listens on all interfaces
             gloo = not _horovod_lacks_gloo()
             if not gloo:
                 warn(
@@ -56,14 +57,16 @@ class Transport:
         return [*_MPI_COMMANDS[mpi.kind](mpi, self, hosts), *(words if all_local(hosts) else with_own_umask(words))]
 
     def nccl_settings(self) -> dict[str, str]:
-        """Our defaults, overruled by the user's own NCCL variables."""
+        """Returns our NCCL defaults, overridden by the user's own NCCL variables."""
         settings = {"NCCL_DEBUG": "WARN"}
-        if self.interface:  # any list, even one to avoid, turns off NCCL's own order: InfiniBand first, bridges last
+        # There is no default, because any list, even of exclusions, disables NCCL's own order: InfiniBand first,
+        # bridges last.
+        if self.interface:
             settings["NCCL_SOCKET_IFNAME"] = self.interface
         return settings | {name: os.environ[name] for name in forwarded_names() if name.startswith("NCCL_")}
 
     def step_variables(self) -> dict[str, str]:
-        """For ranks that srun starts, where there is no mpirun to take flags."""
+        """Returns the environment variables for ranks that srun starts, where there is no mpirun to take flags."""
         variables = self.nccl_settings()
         if (mpi := find_mpi()) and mpi.kind == "mpich":
             return variables | (_mpich_interfaces(self.interface) if self.interface else {})
@@ -74,7 +77,7 @@ class Transport:
         return variables
 
     def passed_by_name(self) -> list[str]:
-        """Their values stay out of the command line, which every user of the machine can read."""
+        """Returns the variables to forward by name only, because any user of the machine can read a command line."""
         with_values = self.nccl_settings()
         return [name for name in dict.fromkeys([*forwarded_names(), *self.exports]) if name not in with_values]
 
@@ -82,7 +85,7 @@ class Transport:
 def _open_mpi(mpi: Mpi, transport: Transport, hosts: Sequence[Host]) -> list[str]:
     words = [str(mpi.mpirun), "-np", str(rank_count(hosts))]
     words += ["--allow-run-as-root"] if os.geteuid() == 0 else []
-    # A rank needs many cores for its input; by default it would get one.
+    # A rank's input pipeline needs many cores, and by default mpirun would bind the rank to one.
     words += ["--bind-to", "none", "--map-by", "slot", "--oversubscribe"]
     words += _parameters("--mca", pml=_PML)
     if all_local(hosts):
@@ -98,7 +101,11 @@ def _open_mpi(mpi: Mpi, transport: Transport, hosts: Sequence[Host]) -> list[str
 
 
 def _open_mpi_ssh(mpi: Mpi, ssh: Ssh) -> list[str]:
-    """Only this host runs ssh, so only it needs keys. ssh stays connected, and so notices a silent host."""
+    """Returns Open MPI's ssh flags.
+
+    Only this host runs ssh, so only this host needs keys. ssh stays connected, so that it detects a host that stops
+    responding.
+    """
     options = " ".join(ssh.options())
     if mpi.major < 5:
         words = _parameters("--mca", plm_rsh_args=options, plm_rsh_no_tree_spawn="1", orte_keep_fqdn_hostnames="1")
@@ -109,12 +116,12 @@ def _open_mpi_ssh(mpi: Mpi, ssh: Ssh) -> list[str]:
 
 def _open_mpi_interfaces(mpi: Mpi, interface: str | None) -> list[str]:
     if _user_chose_interfaces() or (not interface and _site_chose_interfaces()):
-        return []  # a list to include cannot be combined with one to exclude
+        return []  # Open MPI cannot combine an include list with an exclude list
     kind, names = ("include", interface) if interface else ("exclude", _HOST_ONLY_INTERFACES)
     words = ["--mca", f"btl_tcp_if_{kind}", names]
     if mpi.major < 5:
         return [*words, "--mca", f"oob_tcp_if_{kind}", names]
-    # Open MPI 5's daemons avoid lo by themselves, and crash if they are told to.
+    # Open MPI 5's daemons avoid lo by themselves, and crash if they are told to exclude it.
     return [*words, "--prtemca", f"prte_if_{kind}", interface or "docker0"]
 
 
@@ -127,7 +134,7 @@ def _site_chose_interfaces() -> bool:
 
 
 def _parameters(flag: str, **settings: str) -> list[str]:
-    """Those that the user has not set, since the command line would overrule the environment."""
+    """Returns flags for the settings that the user has not set, because a flag would override the environment."""
     users = {name.partition("_MCA_")[2] for name in os.environ}
     return [word for name, value in settings.items() if name not in users for word in (flag, name, value)]
 
@@ -166,7 +173,7 @@ def _gloo(transport: Transport, hosts: Sequence[Host]) -> list[str]:
 
 
 def _horovod_lacks_gloo() -> bool:
-    """Whether Horovod's library was compiled without Gloo. Asking Horovod itself would import TensorFlow."""
+    """Returns whether Horovod's library was compiled without Gloo. Asking Horovod itself would import TensorFlow."""
     spec = importlib.util.find_spec("horovod")
     library = spec and spec.origin and next(Path(spec.origin).parent.glob("tensorflow/mpi_lib*.so"), None)
     if not library:
@@ -180,7 +187,7 @@ def _are_apart(hosts: Sequence[Host]) -> bool:
 
 
 def _without_lone_colons(program: Sequence[str]) -> list[str]:
-    """To mpirun, a lone `:` starts a second program. As a flag's value, it can be joined to the flag."""
+    """Joins each lone `:` argument to the flag before it, because mpirun reads `:` as the start of a second program."""
     words: list[str] = []
     for word in program:
         if word == ":":

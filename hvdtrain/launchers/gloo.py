@@ -1,7 +1,7 @@
-"""Starts ranks without MPI, and behaves as mpirun does.
+"""Starts ranks without MPI, and otherwise behaves like mpirun.
 
-`horovodrun --gloo` cannot serve: it turns off ssh's host-key checking, kills the ranks five seconds after any signal,
-and exits with 1 whatever their status.
+`horovodrun --gloo` is unsuitable because it turns off ssh's host-key checking, kills the ranks five seconds after any
+signal, and exits with 1 whatever status the ranks failed with.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from hvdtrain.launchers.rendezvous import serve_store
 
 
 class _HostProcess(Process):
-    """Takes its orders on standard input, because ssh passes on no signals."""
+    """The process that runs one host's ranks. It is controlled through standard input, as ssh forwards no signals."""
 
     def __init__(self, ssh: Ssh, host: Host, share: Share, exports: Sequence[str]) -> None:
         login = ssh.login(host.name, python_module("hvdtrain.launchers.gloo_host"), exports)

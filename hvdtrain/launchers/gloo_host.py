@@ -1,7 +1,7 @@
-"""One host's share of a Gloo job.
+"""Runs one host's ranks of a Gloo job.
 
-As a program, it reads its `Share` as the first line of standard input. Each further line asks for a saved stop, and
-the end of the input ends the ranks: so they never outlive the connection to the launcher.
+As a program, this module reads its `Share` from the first line of standard input. Each further line asks the ranks to
+save and stop. The end of the input kills the ranks, so that they never outlive the connection to the launcher.
 """
 
 import json
@@ -23,11 +23,11 @@ from hvdtrain.terminal import say
 
 @dataclass(frozen=True)
 class Share:
-    slots: list[int]  # of every host
-    index: int  # of this host
+    slots: list[int]  # the number of ranks on each host
+    index: int  # this host's position in `slots`
     store_address: str
     store_port: int
-    interface: str | None  # None picks the one that leads to the store
+    interface: str | None  # None selects the interface that routes to the rendezvous store
     program: list[str]
     environment: dict[str, str]
 
@@ -37,11 +37,11 @@ class Share:
 
 class _Rank(Process):
     def end(self) -> None:
-        self.kill()  # to a rank, TERM asks for a save, and that needs the peers that are gone
+        self.kill()  # TERM would make the rank try to save, which needs peers that are already gone
 
 
 def run_share(share: Share, orders: Orders, grace: float = math.inf, stderr: int | None = None) -> int | None:
-    """The ranks' exit code, as `wait_for` gives it."""
+    """Runs this host's ranks, and returns their exit code as `wait_for` reports it."""
     common = {
         **os.environ,
         **share.environment,
@@ -60,7 +60,10 @@ def run_share(share: Share, orders: Orders, grace: float = math.inf, stderr: int
 
 
 def rank_variables(slots: Sequence[int], index: int, local_rank: int) -> dict[str, str]:
-    """A rank's place in Horovod's terms. Its cross group is the ranks with the same local rank on all hosts."""
+    """Returns the variables that tell Horovod a rank's position in the job.
+
+    A rank's cross group consists of the ranks that have the same local rank on all hosts.
+    """
     cross = [host for host, count in enumerate(slots) if count > local_rank]
     place = {
         "HOSTNAME": f"host{index}",
@@ -75,7 +78,7 @@ def rank_variables(slots: Sequence[int], index: int, local_rank: int) -> dict[st
 
 
 def address_towards(peer: str) -> str:
-    """This machine's address on the route to `peer`. Nothing is sent."""
+    """Returns this machine's address on the route to `peer`, without sending any packets."""
     try:
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as route:
             route.connect((peer, 1))
@@ -97,7 +100,7 @@ def _follow_launcher(orders: Orders) -> None:
 
 
 def main() -> int:
-    # Unbuffered, so that a stop request right behind the first line is left for the thread.
+    # Read without buffering, so that a stop request right after the first line is left for the thread to read.
     share = Share(**json.loads(os.fdopen(sys.stdin.fileno(), "rb", buffering=0, closefd=False).readline()))
     with Orders().from_signals(stop=[signal.SIGUSR1], abort=[signal.SIGTERM, signal.SIGHUP]) as orders:
         threading.Thread(target=_follow_launcher, args=[orders], daemon=True).start()

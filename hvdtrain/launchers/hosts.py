@@ -1,4 +1,4 @@
-"""Lists of hosts, as Open MPI and Horovod write them, and the share of the ranks that each host gets."""
+"""Parses host lists in Open MPI's and Horovod's formats, and assigns ranks to the hosts."""
 
 import re
 import socket
@@ -12,7 +12,7 @@ from hvdtrain.text_files import decode_text, read_text
 
 _MAX_HOSTFILE_BYTES = 2**20
 _DISCOVERY_SECONDS = 60
-# No leading dash: ssh would take the name for an option.
+# A name cannot start with a dash, because ssh would read it as an option.
 _NAME = re.compile(r"(\w[\w.-]*@)?\w[\w.-]*", re.ASCII)
 _IPV6 = re.compile(r"(?i)(?:^|[@\[])(?:(?:[\da-f]{1,4}:){7}|(?:(?:[\da-f]{1,4}:){1,6}|:):)")
 _SLOT_KEYS = ("slots", "cpu", "count")
@@ -28,12 +28,12 @@ class Host:
         return f"{self.name}:{self.slots}"
 
 
-# In the order given. None leaves the count to the host: a rank for each of its GPUs.
+# Maps each host to its slot count, in the order given. None means one rank for each of the host's GPUs.
 HostList = dict[str, int | None]
 
 
 def parse_hosts(text: str) -> HostList:
-    """`a:4,b:4`"""
+    """Parses a host list such as `a:4,b:4`."""
     return _collect("-H", (("-H", entry) for entry in text.split(",")))
 
 
@@ -42,7 +42,7 @@ def read_hostfile(path: Path) -> HostList:
 
 
 def discover_hosts(script: Path) -> HostList:
-    """Runs a script that prints a hostfile."""
+    """Runs a script that prints a hostfile, and returns the hosts that it lists."""
     try:
         result = subprocess.run(
             [script.absolute()], stdin=subprocess.DEVNULL, capture_output=True, timeout=_DISCOVERY_SECONDS
@@ -57,7 +57,10 @@ def discover_hosts(script: Path) -> HostList:
 
 
 def is_local(name: str) -> bool:
-    """Asks no name server, so that a dry run is quick. Any other name of this machine works through ssh."""
+    """Returns whether `name` is this machine.
+
+    It does no DNS lookup, so that a dry run is quick. Any other name for this machine still works, through ssh.
+    """
     own = socket.gethostname().lower()
     return name.lower() in ("localhost", own, own.partition(".")[0]) or re.fullmatch(r"127(\.\d+){3}", name) is not None
 
@@ -71,9 +74,10 @@ def rank_count(hosts: Iterable[Host]) -> int:
 
 
 def assign_ranks(listed: HostList, gpus: dict[str, int], ranks: int | None) -> list[Host]:
-    """Fills the hosts in order with up to `ranks` ranks, or all their slots.
+    """Fills the hosts in order with up to `ranks` ranks, or fills all their slots if `ranks` is None.
 
-    A host with no slot count has a slot for each GPU. Without GPUs too, it takes an even share of `ranks`.
+    A host with no slot count gets one slot per GPU. Hosts with neither a slot count nor GPUs share the remaining ranks
+    evenly.
     """
     slots = {name: count or gpus.get(name, 0) for name, count in listed.items()}
     open_hosts = [name for name, count in slots.items() if count == 0]
@@ -104,7 +108,7 @@ def _collect(source: str, entries: Iterable[tuple[str, str]]) -> HostList:
     for place, entry in entries:
         if entry.strip():
             name, slots = _parse_entry(place, entry.strip())
-            # As in Open MPI, a host that is named again gains slots.
+            # As in Open MPI, the slots add up if a host is listed more than once.
             hosts[name] = (hosts[name] or 1) + (slots or 1) if name in hosts else slots
     if not hosts:
         raise InputError(f"{source}: names no host.")

@@ -15,7 +15,7 @@ _NOTHING = ("", "none", "null")
 
 
 def training_flags(hyperparameters: Mapping[str, object], scratch: Path) -> list[str]:
-    """A table that is given in place is written to a file in `scratch`."""
+    """Returns the hyperparameters as flags. An inline table is written to a file in `scratch`."""
     flags = []
     for key, raw in hyperparameters.items():
         name = key.strip().lstrip("-")

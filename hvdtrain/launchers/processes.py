@@ -1,4 +1,4 @@
-"""Runs processes that belong together: they stop together, fail together, and leave nothing behind."""
+"""Runs a group of processes that stop together, fail together, and leave no stray processes behind."""
 
 import ctypes
 import math
@@ -14,10 +14,10 @@ import psutil
 from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_DONE, EXIT_STOPPED, InputError
 
 POLL_SECONDS = 0.1
-# After one process fails, the others have this long to say why.
+# After one process fails, the others have this long to print their own errors.
 _LAST_WORDS_SECONDS = 3
 _TERMINATE_SECONDS = 5
-# A process that was only just starting. MPICH reports the bare signal number.
+# The exit codes of a process that got USR1 before installing its handler. MPICH reports the bare signal number.
 _KILLED_BY_STOP_REQUEST = (128 + signal.SIGUSR1, signal.SIGUSR1)
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -25,7 +25,10 @@ _prctl = ctypes.CDLL(None).prctl
 
 
 class Process(subprocess.Popen[bytes]):
-    """Has a session of its own, so that Ctrl-C reaches only us, and is terminated if we are killed."""
+    """A child process that is terminated if this process is killed.
+
+    The child has its own session, so that Ctrl-C reaches only this process.
+    """
 
     def __init__(
         self,
@@ -50,7 +53,7 @@ class Process(subprocess.Popen[bytes]):
             raise InputError(f"{command[0]}: cannot be run: {error.strerror}.") from error
 
     def request_stop(self) -> None:
-        # mpirun and srun pass USR1 on. On TERM or INT they kill the ranks before a save can finish.
+        # mpirun and srun forward USR1 to the ranks. On TERM or INT, they kill the ranks before a save can finish.
         self.send_signal(signal.SIGUSR1)
 
     def end(self) -> None:
@@ -58,7 +61,7 @@ class Process(subprocess.Popen[bytes]):
 
 
 class Orders:
-    """What running processes are to do next. Signal handlers and threads set it; `wait_for` carries it out."""
+    """Requests to stop or abort the running processes. Signal handlers and threads set them, and `wait_for` acts."""
 
     def __init__(self) -> None:
         self.stop = False
@@ -93,7 +96,11 @@ def wait_for(
     also_stop: Callable[[], bool] = lambda: False,
     also_abort: Callable[[], bool] = lambda: False,
 ) -> int | None:
-    """The exit code of the whole, or None if it was cut short: by an abort, or `grace` seconds into a stop."""
+    """Waits for the processes, and returns their combined exit code.
+
+    Returns None if they were killed, either by an abort or because they had not stopped `grace` seconds after a stop
+    request.
+    """
     deadline = math.inf
     requests = 0
     next_request = 0.0
@@ -108,7 +115,7 @@ def wait_for(
         if None not in codes or now > deadline or orders.abort or also_abort():
             break
         if (orders.stop or also_stop()) and now >= next_request:
-            # Repeated, because a request is lost on ranks that do not exist yet.
+            # The request is repeated, because ranks that have not started yet miss it.
             for process in processes:
                 process.request_stop()
             requests += 1
@@ -127,7 +134,10 @@ def wait_for(
 
 @contextmanager
 def no_leftovers() -> Iterator[None]:
-    """Kills and reaps whatever was started inside, even if its parent is gone. This is also PID 1's duty."""
+    """Kills and reaps every process started in this context when it ends, including orphans.
+
+    Reaping orphans is also required of a process that runs as PID 1.
+    """
     us = psutil.Process()
     earlier = set(us.children(recursive=True))
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)

@@ -1,4 +1,4 @@
-"""Passes a job's standard error on, and remembers the reason it gave for failing."""
+"""Forwards a job's standard error, and remembers the first error that the job reported."""
 
 import math
 import os
@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from hvdtrain.errors import ERROR_PREFIX
 
-# Open MPI says this of every exit code but 0, so that a clean stop reads like a crash.
+# Open MPI prints these lines for every non-zero exit code, which makes a clean stop look like a crash.
 _BOILERPLATE = re.compile(
     r"-{74}$|Primary job +terminated normally|a non-zero exit code\. Per user-direction|\w+: Forwarding signal"
     r"|\w+ detected that one or more processes exited|(thus causing )?the job to be terminated\. The first process"
@@ -22,7 +22,10 @@ _DYING_SECONDS = 15
 
 
 class Relay:
-    """Give `pipe` to the job as its standard error, and leave the context once the job is gone."""
+    """Forwards what is written to `pipe`.
+
+    Use `pipe` as the job's standard error, and exit the context after the job.
+    """
 
     def __init__(self) -> None:
         self.first_error: str | None = None
@@ -40,7 +43,10 @@ class Relay:
         self._thread.join(_DRAIN_SECONDS)
 
     def is_overdue(self) -> bool:
-        """The job has failed, and should have ended by now. Open MPI waits for ever for a host that is silent."""
+        """Returns whether the job reported a failure and should have ended by now.
+
+        Open MPI waits for ever for a host that has stopped responding.
+        """
         return time.monotonic() > self._failed_at + _DYING_SECONDS
 
     def _copy(self) -> None:
@@ -55,6 +61,6 @@ class Relay:
                 elif ERROR_PREFIX in line or _SSH_GAVE_UP.match(line):
                     self.first_error = line.split(ERROR_PREFIX, 1)[-1].strip()
                     self._failed_at = time.monotonic()
-                with suppress(OSError):  # with the terminal gone, the job must still be able to write and save
+                with suppress(OSError):  # the job must be able to write and save even if the terminal is gone
                     sys.stderr.write(line)
                     sys.stderr.flush()

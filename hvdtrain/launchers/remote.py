@@ -1,4 +1,4 @@
-"""How a process is started on another host: the same Python, folder and environment as here."""
+"""Starts a process on another host with the same Python, working folder and environment as on this host."""
 
 import os
 import re
@@ -29,10 +29,13 @@ _SOUNDS_SECRET = re.compile(r"(?i)TOKEN|SECRET|PASSW|PASSPHRASE|CREDENTIAL|APIKE
 
 
 def forwarded_names() -> list[str]:
-    """The variables that ranks need. Anything else, credentials included, travels only if `-x` names it."""
+    """Returns the names of the environment variables that ranks need.
+
+    Other variables, including credentials, are forwarded only if `-x` names them.
+    """
     by_prefix = [name for name in os.environ if name.startswith(_FORWARDED_PREFIXES) and not _may_be_secret(name)]
     names = {*by_prefix, *(os.environ.keys() & _FORWARDED_NAMES)}
-    return sorted(name for name in names if re.fullmatch(r"\w+", name, re.ASCII))  # a shell can set no others
+    return sorted(name for name in names if re.fullmatch(r"\w+", name, re.ASCII))  # a shell cannot set any other names
 
 
 def _may_be_secret(name: str) -> bool:
@@ -49,18 +52,18 @@ def with_variables(variables: dict[str, str], command: Sequence[str]) -> list[st
 
 
 def with_own_umask(command: Sequence[str]) -> list[str]:
-    """A login on another host has that host's umask, and so may write files for all to read."""
+    """Wraps `command` to run with this host's umask. Another host's own umask might make the files world-readable."""
     return ["sh", "-c", f'umask {_umask()} && exec "$@"', "sh", *command]
 
 
 def _umask() -> str:
-    """os.umask can only tell it by changing it, for all threads."""
+    """Returns the umask by asking a shell, because os.umask can read it only by changing it for all threads."""
     return subprocess.run(["sh", "-c", "umask"], capture_output=True, text=True, check=True).stdout.strip()
 
 
 class Login(NamedTuple):
     command: list[str]
-    first_input: bytes  # to write to its standard input, before anything that the program reads
+    first_input: bytes  # write this to the command's standard input before the program's own input
 
 
 @dataclass(frozen=True)
@@ -68,25 +71,30 @@ class Ssh:
     port: int | None = None
 
     def options(self) -> list[str]:
-        """Never prompts, and notices a silent host within a minute. Host keys are left to the user's configuration."""
+        """Returns options that make ssh never prompt, and detect an unresponsive host within a minute.
+
+        Host key checking is left to the user's configuration.
+        """
         settings = ["BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=10", "ServerAliveCountMax=5"]
         return [*(["-p", str(self.port)] if self.port else []), *(f"-o{setting}" for setting in settings)]
 
     def login(self, host: str, words: Sequence[str], exports: Sequence[str] = ()) -> Login:
-        """Runs `words` on `host`, which may be this one.
+        """Returns the command that runs `words` on `host`, which may be this machine.
 
-        Variables go through standard input, because every user of either machine can read a command line.
+        Environment variables are sent through standard input, because any user of either machine can read a command
+        line.
         """
         if is_local(host):
             return Login(list(words), b"")
         assignments = [f"export {name}={shlex.quote(os.environ[name])}\n" for name in [*forwarded_names(), *exports]]
         script = os.fsencode("".join(assignments))
-        # Through sh, whatever the login shell is. dd reads no byte beyond the script.
+        # Use sh, whatever the login shell is. dd reads exactly the script, and leaves the remaining input to the
+        # program.
         program = ["sh", "-c", f'eval "$(dd bs=1 count={len(script)} 2>/dev/null)" && exec "$@"', "sh", *words]
         line = f"cd {shlex.quote(str(Path.cwd()))} && umask {_umask()} && exec {shlex.join(program)}"
         return Login(["ssh", "-T", *self.options(), host, line], script)
 
     def real_name(self, host: str) -> str:
-        """The name or address behind `user@host`, or behind an alias in the user's ssh configuration."""
+        """Returns the host name or address behind `user@host`, or behind an alias in the user's ssh configuration."""
         settings = subprocess.run(["ssh", "-G", host], capture_output=True, text=True).stdout
         return match[1] if (match := re.search(r"^hostname (.+)$", settings, re.MULTILINE)) else host

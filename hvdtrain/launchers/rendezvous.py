@@ -1,4 +1,4 @@
-"""The key-value store over HTTP in which Gloo's ranks find each other's addresses."""
+"""The HTTP key-value store through which Gloo's ranks find each other's addresses."""
 
 import socket
 import socketserver
@@ -50,11 +50,12 @@ class _Handler(BaseHTTPRequestHandler):
         return self._reply(HTTPStatus.OK)
 
     def do_DELETE(self) -> None:
-        # A rank says that it has finished, but others may still need its address. A store serves one job only.
+        # A finished rank deletes its entry, but other ranks may still need its address. Keeping the entry is safe,
+        # because a store serves only one job.
         self._reply(HTTPStatus.OK)
 
     def log_message(self, *_: object) -> None:
-        """Ranks ask a hundred times a second."""
+        """Logs nothing, because ranks poll a hundred times a second."""
 
     def _reply(self, status: HTTPStatus, body: bytes = b"") -> None:
         self.send_response(status)

@@ -14,16 +14,16 @@ from hvdtrain.terminal import warn
 class Roster:
     list_hosts: Callable[[], HostList]
     survey: Callable[[Collection[str]], dict[str, Facts | Refusal]]
-    ranks: int | None = None  # None takes every slot
-    min_ranks: int | None = None  # None makes every listed host necessary
+    ranks: int | None = None  # None uses every slot
+    min_ranks: int | None = None  # None requires every listed host
     use_gpus: bool = True
     facts: dict[str, Facts] = field(default_factory=dict)
     _warned: set[str] = field(default_factory=set)
 
     def choose(self, previous: Sequence[Host] = (), running: bool = False) -> list[Host]:
-        """The hosts that answer, with the `previous` ones first: they have the checkpoints.
+        """Returns the hosts that respond, with the `previous` hosts first because they hold the checkpoints.
 
-        Hosts that are `running` the job are not asked again.
+        If `running` is True, the previous hosts are still running the job, and are not surveyed again.
         """
         listed = self.list_hosts()
         kept = [host.name for host in previous if host.name in listed]
@@ -44,7 +44,7 @@ class Roster:
         return hosts
 
     def guess(self) -> list[Host]:
-        """Asks no host, and takes each to be like this machine."""
+        """Assigns ranks without contacting any host, by assuming that each host is like this machine."""
         listed = self.list_hosts()
         hosts = assign_ranks(listed, dict.fromkeys(listed, nvidia_gpu_count() if self.use_gpus else 0), self.ranks)
         self._require_enough(hosts)

@@ -1,7 +1,7 @@
-"""SageMaker's contract for training containers.
+"""Runs training inside a SageMaker training container, following SageMaker's conventions.
 
-SageMaker starts the same container on every host. Each starts its own ranks, which meet over Gloo on the first host:
-so the job needs no ssh keys.
+SageMaker starts the same container on every host. Each container starts its own ranks, which find each other through a
+Gloo store on the first host, so the job needs no ssh keys.
 """
 
 import http.client
@@ -53,7 +53,10 @@ class Container:
         return self.host == self.hosts[0]
 
     def flags(self, scratch: Path) -> list[str]:
-        """The run folder lies where SageMaker restores it after a spot interruption. Hyperparameters come last."""
+        """Returns the training flags, with the hyperparameters last so that they override the defaults.
+
+        The default run folder is one that SageMaker restores after a spot interruption.
+        """
         data = self.root / "input" / "data"
         channels = [path for path in data.glob("*") if path.is_dir()]
         data_dir = channels[0] if len(channels) == 1 else data / "training"
@@ -62,7 +65,10 @@ class Container:
         return [f"--data_dir={data_dir}", f"--log_dir={log_dir}", *training_flags(given, scratch)]
 
     def streams(self, data_dir: Path) -> bool:
-        """FastFile mode fetches from S3 as files are read, which suits sequential reads, and ours are random."""
+        """Returns whether `data_dir` is streamed from S3, as in FastFile mode.
+
+        Streaming fetches files as they are read. That suits sequential reads, but training reads at random.
+        """
         for name, channel in self.channels.items():
             folder = self.root / "input" / "data" / name
             mode = channel.get("TrainingInputMode") if isinstance(channel, dict) else None
@@ -73,7 +79,10 @@ class Container:
         return False
 
     def working_folder(self, log_dir: Path) -> Path:
-        """Where the run is, if SageMaker uploads `log_dir`: that gets a copy."""
+        """Returns the folder that the run writes to.
+
+        If SageMaker uploads `log_dir`, the run works elsewhere and `log_dir` receives a copy.
+        """
         return self.root / "model" / RUN_NAME if log_dir.is_relative_to(self.root / "checkpoints") else log_dir
 
     @contextmanager
@@ -93,7 +102,7 @@ class Container:
 
 
 def job_name() -> str:
-    """A spot interruption repeats a job under the same name."""
+    """Returns the training job's name, which stays the same when the job restarts after a spot interruption."""
     return os.environ.get("TRAINING_JOB_NAME", "unnamed")
 
 
@@ -115,7 +124,7 @@ def read_container(root: Path) -> Container:
 
 @contextmanager
 def reporting_failure(root: Path) -> Iterator[None]:
-    """SageMaker shows the start of this file as the job's FailureReason."""
+    """Writes any error to output/failure. SageMaker shows the start of that file as the job's FailureReason."""
     try:
         yield
     except Exception as error:
@@ -126,7 +135,7 @@ def reporting_failure(root: Path) -> Iterator[None]:
 
 
 def train(container: Container, program: Sequence[str], ranks: int, log_dir: Path, grace: float) -> int:
-    """Runs this host's ranks. Every outcome but done or stopped is raised."""
+    """Runs this host's ranks, and returns their exit code. Raises unless the run finished or stopped cleanly."""
     with ExitStack() as stack:
         slots = [ranks]
         address = "127.0.0.1"
@@ -158,7 +167,10 @@ def train(container: Container, program: Sequence[str], ranks: int, log_dir: Pat
 
 
 def _deliver(log_dir: Path, model_dir: Path, export: bool) -> None:
-    """SageMaker uploads `model_dir` as the job's result, also when the job was stopped."""
+    """Copies the run to `model_dir`, and exports the model there if `export` is set.
+
+    SageMaker uploads `model_dir` as the job's result, even if the job was stopped.
+    """
     if "://" not in str(log_dir) and not log_dir.resolve().is_relative_to(model_dir.resolve()):
         ignored = shutil.ignore_patterns(*NOT_OF_THE_RUN)
         shutil.copytree(log_dir, model_dir / RUN_NAME, ignore=ignored, dirs_exist_ok=True)
@@ -182,7 +194,7 @@ def _meet(container: Container, ranks: int) -> list[int]:
 
 
 def _part(container: Container) -> None:
-    """Ranks use the store until they exit, so the first host leaves last."""
+    """Announces that this host is done. The first host waits for the others, because their ranks use its store."""
     if container.is_first:
         _exchange(container, "left", 0, container.hosts, _PARTING_SECONDS)
     else:
@@ -190,11 +202,11 @@ def _part(container: Container) -> None:
 
 
 def _exchange(container: Container, topic: str, value: int, hosts: Sequence[str], seconds: float) -> dict[str, int]:
-    """Posts this host's value, and collects those of `hosts` for up to `seconds`."""
+    """Posts this host's value, and collects the values of `hosts` for up to `seconds`."""
     deadline = time.monotonic() + seconds
     answers = {}
     while True:
-        # At first, the store is not up and its name may not resolve.
+        # At first, the store may not be running and its host name may not resolve.
         with suppress(OSError, http.client.HTTPException):
             _request(container, "PUT", f"/{topic}/{container.host}", str(value))
             for host in hosts:

@@ -1,7 +1,7 @@
-"""Keeps a copy of the run folder where SageMaker's uploader finds it.
+"""Keeps a copy of the run folder in the folder that SageMaker uploads.
 
-The run itself stays out of that folder. The uploader is not known to follow the rename by which a checkpoint
-becomes whole, and it puts passing files of its own beside ours. The copy changes only by plain writes and deletions.
+The run does not write there directly, for two reasons. The uploader is not known to follow the rename that completes a
+checkpoint, and it puts its own temporary files beside ours. The copy is changed only by plain writes and deletions.
 """
 
 import shutil
@@ -20,7 +20,7 @@ from hvdtrain.stores.mirror import Mirror, files_in
 from hvdtrain.terminal import warn
 
 NOT_OF_THE_RUN = ("*.sagemaker-*", f".*{PARTIAL_SUFFIX}", f"*{HEARTBEAT}")
-# With one, its deletion could reach S3 before its successor.
+# If only one checkpoint were kept, its deletion could reach S3 before the next checkpoint does.
 LEAST_CHECKPOINTS = 2
 _POLL_SECONDS = 2
 
@@ -65,7 +65,7 @@ class UploadedCopy:
             self.update()
 
     def update(self) -> None:
-        """Copies new checkpoints first, then the files that tell of them, and only then deletes old ones."""
+        """Copies new checkpoints first, then the files that refer to them, and only then deletes old files."""
         checkpoints = RunFolder(self._run).checkpoints.path.name
         if self._run.exists():
             with _copying(self._run, self._uploaded):
@@ -80,7 +80,11 @@ class UploadedCopy:
 
 
 def _lacks_first_checkpoint(folder: RunFolder) -> bool:
-    """A run that had come further would show more than one, and then the damage is for its owner to judge."""
+    """Returns whether the run was interrupted before its first checkpoint was fully uploaded.
+
+    A run that got further would have more than one checkpoint folder, and then the user must decide how to handle the
+    damage.
+    """
     listing = folder.checkpoints.listing()
     has_saved = bool(listing) or folder.read_summary().get("checkpoint_step") is not None
     is_ours = (folder.path / LOCK).exists()
@@ -93,7 +97,8 @@ def _is_not_of_the_run(name: str) -> bool:
 
 def _copy(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    target.touch(stat.S_IMODE(source.stat().st_mode) | stat.S_IWUSR)  # a new copy is open to no more people
+    # A new copy is readable by no more users than its source.
+    target.touch(stat.S_IMODE(source.stat().st_mode) | stat.S_IWUSR)
     shutil.copyfile(source, target)
 
 

@@ -16,13 +16,13 @@ from hvdtrain.launchers.remote import with_variables
 from hvdtrain.locations import launch_dir
 from hvdtrain.runs.mirrored_folder import folder_to_work_in
 
-_CORES_PER_GPU = 8  # a p3's share, and enough to decode images for a V100
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script and salloc's shell have numbers from here on
+_CORES_PER_GPU = 8  # the cores per GPU on an AWS p3, which is enough to decode images for a V100
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # step IDs from here up belong to the batch script and salloc's shell
 _SINFO_SECONDS = 10
 
 
 class _Template(string.Template):
-    delimiter = "@@"  # the script has its own use for $
+    delimiter = "@@"  # the shell script itself uses $
 
 
 @dataclass(frozen=True)
@@ -37,16 +37,19 @@ class Request:
 
 
 def in_allocation() -> bool:
-    """True in a batch script or under salloc. Inside a job step, its resources are ours already."""
+    """Returns True in a batch script or under salloc.
+
+    Returns False inside a job step, where this process already has the step's resources.
+    """
     step = os.environ.get("SLURM_STEP_ID", "")
     return "SLURM_JOB_ID" in os.environ and not (step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP)
 
 
 def allocated_ranks() -> int:
-    """The tasks that the job asked for, else a task for each of its GPUs, else one for each node.
+    """Returns the number of tasks that the job requested, or else its GPU count, or else its node count.
 
-    Slurm may set no SLURM_NTASKS for a job that asks by the node or the GPU. SLURM_TASKS_PER_NODE cannot stand in:
-    where no tasks were asked for, it may count cores.
+    Slurm may not set SLURM_NTASKS for a job that requests nodes or GPUs. SLURM_TASKS_PER_NODE is no substitute, because
+    it may count cores if no tasks were requested.
     """
     nodes = _number("SLURM_JOB_NUM_NODES") or 1
     gpus = _number("SLURM_GPUS") or nodes * (_number("SLURM_GPUS_PER_NODE") or _number("SLURM_GPUS_ON_NODE"))
@@ -57,14 +60,17 @@ def allocated_ranks() -> int:
 
 
 def srun_command(transport: Transport, ranks: int, program: Sequence[str]) -> list[str]:
-    # Slurm 22.05 does not hand --cpus-per-task on to srun.
+    # Slurm 22.05 does not pass --cpus-per-task on to srun.
     cores = [f"--cpus-per-task={count}"] if (count := _number("SLURM_CPUS_PER_TASK")) else []
     gpus = any(name.startswith("SLURM_GPUS") for name in os.environ)
     return with_variables(transport.step_variables(), [*_srun(gpus), f"--ntasks={ranks}", *cores, *program])
 
 
 def cluster_has_gpus(partition: str | None) -> bool:
-    """Assumed where Slurm cannot be asked: the script may be meant for another machine."""
+    """Returns whether the cluster has GPUs.
+
+    If Slurm cannot be queried, the answer is True, because the script may be meant for another machine.
+    """
     command = ["sinfo", "--noheader", "--format=%G", *([f"--partition={partition}"] if partition else [])]
     try:
         resources = subprocess.run(command, capture_output=True, text=True, timeout=_SINFO_SECONDS).stdout
@@ -94,7 +100,7 @@ def batch_script(
 
 
 def submit(script: str) -> str:
-    """Returns the job's number."""
+    """Submits the script, and returns the job ID."""
     try:
         result = subprocess.run(["sbatch", "--parsable"], input=os.fsencode(script), capture_output=True)
     except FileNotFoundError as error:
@@ -108,7 +114,7 @@ def submit(script: str) -> str:
 
 
 def limit_seconds(time: str) -> int:
-    """Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S. Zero means no limit."""
+    """Converts a Slurm time (M, M:S, H:M:S, D-H, D-H:M or D-H:M:S) to seconds. Zero means no limit."""
     if not (match := re.fullmatch(r"(?:([0-9]+)-)?([0-9]+(?::[0-9]+){0,2})", time)):
         raise InputError(f"--time {time}: is not one of Slurm's forms, such as 90 (minutes), 4:00:00 or 2-0 (days).")
     parts = [int(part) for part in match[2].split(":")]
@@ -118,7 +124,8 @@ def limit_seconds(time: str) -> int:
 
 def _directives(request: Request) -> list[str]:
     limit = limit_seconds(request.time) if request.time else 0
-    # A job that is warned as soon as it starts would be requeued for ever.
+    # The warning signal comes at most a quarter of the limit before the end. A job that got the signal as soon as it
+    # started would be requeued for ever.
     warning = int(min(request.grace, limit / 4 if limit else request.grace, 65535))
     options = ["--job-name=hvdtrain", f"--ntasks={request.ranks}"]
     options += ["--gpus-per-task=1", f"--cpus-per-task={_CORES_PER_GPU}"] if request.gpus else []
@@ -129,7 +136,10 @@ def _directives(request: Request) -> list[str]:
 
 
 def _quote_directive(option: str) -> str:
-    """sbatch reads these lines itself, and knows quotes and backslashes."""
+    """Quotes an option for an #SBATCH line.
+
+    sbatch parses these lines itself, and understands quotes and backslashes.
+    """
     if not option.isprintable():
         raise InputError(f"{option!r}: an sbatch option must be one line of text.")
     name, equals, value = option.partition("=")
@@ -141,7 +151,7 @@ def _quote_directive(option: str) -> str:
 def _srun(gpus: bool) -> list[str]:
     mpi = find_mpi()
     plugin = os.environ.get("SLURM_MPI_TYPE") or ("pmi2" if mpi and mpi.kind == "mpich" else "pmix")
-    # NCCL takes the direct path only between GPUs that a task can see.
+    # NCCL uses direct GPU-to-GPU transfers only between GPUs that a task can see.
     return [
         "srun",
         f"--mpi={plugin}",
@@ -152,6 +162,6 @@ def _srun(gpus: bool) -> list[str]:
 
 
 def _number(variable: str) -> int:
-    """Also of `a100:4`, and the sum of `a100:4,v100:2`. 0 if there is none."""
+    """Returns the count in a Slurm variable, or 0 if it has none. `a100:4` gives 4, and `a100:4,v100:2` the sum."""
     counts = [entry.rpartition(":")[2] for entry in os.environ.get(variable, "").split(",")]
     return sum(int(count) for count in counts if count.isdecimal())

@@ -1,6 +1,6 @@
-"""The first process of a container that only lends its GPUs: a worker pod, or another host of `launch -H`.
+"""Runs sshd as the main process of a worker container: a worker pod, or another host of `launch -H`.
 
-The job's key pair in ~/.ssh is both the one login and the host key, so the image holds no key.
+The job's key pair in ~/.ssh is both the only authorized login key and the host key, so the image contains no key.
 """
 
 import argparse
@@ -21,16 +21,19 @@ from hvdtrain.errors import ERROR_PREFIX, EXIT_DONE, HvdtrainError, InputError
 from hvdtrain.launchers.processes import POLL_SECONDS, Orders, Process, no_leftovers
 from hvdtrain.terminal import say
 
-PORT = 2222  # with the host's network, 22 is taken
+PORT = 2222  # port 22 is already taken when the container uses the host's network
 _STATE = Path("/run/hvdtrain")
-# Differs from one container to the next, and is gone once this one has been told to end.
+# This file holds an ID that is unique to the container. It is deleted once the container has been told to stop.
 IDENTITY = _STATE / "identity"
 _KEY_NAMES = ("id_ed25519", "id_ecdsa", "id_rsa")
 _PARTING_SECONDS = 20
 
 
 def serve(port: int) -> None:
-    """On TERM, it has the job save, and lasts until that is done: the container's end would kill its ranks."""
+    """Runs sshd until a stop signal arrives, then asks the ranks to save and waits for them.
+
+    Exiting any earlier would end the container and kill its ranks.
+    """
     stop_signals = [signal.SIGTERM, signal.SIGINT]
     with Orders().from_signals(stop=stop_signals, abort=[]) as orders, no_leftovers():
         for folder in (_STATE, Path("/run/sshd")):
@@ -59,7 +62,10 @@ def _job_key() -> Path:
 
 
 def _save_environment() -> Path:
-    """sshd starts each login with an empty one, which would lose the container's credentials and settings."""
+    """Saves the container's environment to a script, and returns the script's path.
+
+    sshd starts each login with an empty environment, which would lose the container's credentials and settings.
+    """
     names = [name for name in os.environ if re.fullmatch(r"(?!SSH_)[A-Za-z_]\w*", name, re.ASCII)]
     script = "".join(f"export {name}={shlex.quote(os.environ[name])}\n" for name in names)
     (path := _STATE / "environment").write_bytes(os.fsencode(script))
@@ -70,11 +76,11 @@ def _command(port: int, key: Path, environment: Path) -> list[str]:
     settings = {
         "AuthorizedKeysFile": f'"{key}.pub"',
         "AuthenticationMethods": "publickey",
-        "StrictModes": "no",  # a mounted folder belongs to anyone
+        "StrictModes": "no",  # a mounted folder may have any owner
         "DisableForwarding": "yes",
         "PidFile": "none",
         "LogLevel": "ERROR",
-        "ClientAliveInterval": "10",  # so that ranks do not outlive a launcher that fell silent
+        "ClientAliveInterval": "10",  # so that ranks do not outlive an unresponsive launcher
         "ClientAliveCountMax": "5",
         "ForceCommand": f'. {environment}; eval "${{SSH_ORIGINAL_COMMAND:-exec sh}}"',
     }
@@ -84,7 +90,7 @@ def _command(port: int, key: Path, environment: Path) -> list[str]:
 
 def _stop_ranks(server: Process) -> None:
     asked: set[psutil.Process] = set()
-    deadline = time.monotonic() + _PARTING_SECONDS  # for the logins to pass the ranks' status on
+    deadline = time.monotonic() + _PARTING_SECONDS  # time for the ssh sessions to return the ranks' status
     while (others := _others(server)) and time.monotonic() < deadline:
         for rank in filter(_is_rank, others):
             deadline = time.monotonic() + _PARTING_SECONDS
@@ -101,7 +107,7 @@ def _others(server: Process) -> list[psutil.Process]:
 
 
 def _is_rank(process: psutil.Process) -> bool:
-    """A rank's input workers inherit its variables."""
+    """Returns whether `process` is a rank. Its parent is checked too, as input workers inherit a rank's variables."""
     with suppress(psutil.Error):
         parent = process.parent()
         return bool(placement(process.environ()) and parent and not placement(parent.environ()))

@@ -1,4 +1,4 @@
-"""Sees a job through: saved stops, restarts after failures, and moves to other hosts."""
+"""Supervises a job: stops it after a save, restarts it after failures, and moves it to other hosts."""
 
 import signal
 import sys
@@ -24,7 +24,7 @@ from hvdtrain.launchers.roster import Roster
 from hvdtrain.terminal import say, warn
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
-# Long enough for the last job's ranks on other hosts to end and free the run folder.
+# Long enough for the previous attempt's ranks on other hosts to exit and release the run folder.
 _RESTART_PAUSE_SECONDS = 5
 _LINES_THAT_BURY_AN_ERROR = 5
 
@@ -38,12 +38,12 @@ class Policy:
 
 
 def supervise(command: Callable[[list[Host]], list[str]], hosts: list[Host], roster: Roster, policy: Policy) -> int:
-    """Runs `command(hosts)` until the job has ended for good, and returns its exit code."""
+    """Runs `command(hosts)`, restarting it as needed, and returns the final exit code."""
     failures = 0
     with Orders().from_signals(stop=STOP_SIGNALS, abort=[signal.SIGQUIT]) as orders:
         while True:
             with _watching_hosts(roster, hosts, policy.host_poll) as hosts_changed:
-                # A lone process keeps the terminal, and with it its progress bar.
+                # A single local process writes directly to the terminal, so that its progress bar works.
                 alone = rank_count(hosts) == 1 and all_local(hosts)
                 code = _run_once(command(hosts), orders, policy.grace, hosts_changed.is_set, relay=not alone)
             moving = code == EXIT_STOPPED and hosts_changed.is_set()
@@ -75,7 +75,10 @@ def _run_once(command: Sequence[str], orders: Orders, grace: float, also_stop: C
 
 @contextmanager
 def exiting_on_stop_signals() -> Iterator[None]:
-    """For the time before the ranks start, when there is nothing to save. PID 1 would ignore these signals."""
+    """Exits at once on a stop signal. This is for the time before the ranks start, when there is nothing to save.
+
+    Without a handler, a process that runs as PID 1 would ignore these signals.
+    """
 
     with handling(STOP_SIGNALS, lambda _: sys.exit(EXIT_STOPPED)):
         yield
@@ -88,7 +91,7 @@ def _watching_hosts(roster: Roster, hosts: list[Host], seconds: float) -> Iterat
 
     def watch() -> None:
         while not (changed.is_set() or finished.wait(seconds)):
-            # A broken hostfile or too short a list is no reason to disturb a job that runs.
+            # A broken hostfile, or one with too few hosts, must not interrupt a running job.
             with suppress(InputError):
                 if (chosen := roster.choose(hosts, running=True)) != hosts and not finished.is_set():
                     say(f"The hosts have changed. Saving, to go on with {describe(chosen)}")

@@ -1,4 +1,4 @@
-"""Asks hosts what they have, before any rank starts on them."""
+"""Collects each host's software versions and hardware before any rank starts there."""
 
 import json
 import os
@@ -20,10 +20,12 @@ from hvdtrain.launchers.remote import SSH_FAILED
 from hvdtrain.version import VERSION
 
 MISSING = "missing"
-_ENOUGH_SHARED_MEMORY = 2**30  # what NCCL's manual gives containers
+_ENOUGH_SHARED_MEMORY = 2**30  # the size that NCCL's manual recommends for containers
 MOST_CONNECTIONS = 64
-_ANSWER_SECONDS = 1800  # the first look at foreign records indexes them; ssh gives up on a silent host much sooner
-_MARK = "hvdtrain-host: "  # login scripts print things too
+# This is long because a host may first have to index records written by other tools; ssh gives up on an unresponsive
+# host much sooner.
+_ANSWER_SECONDS = 1800
+_MARK = "hvdtrain-host: "  # marks our line, because login scripts may print too
 
 
 @dataclass(frozen=True)
@@ -49,14 +51,14 @@ class Facts:
         return ", ".join(
             f"{name} {version} against {other.versions.get(name, MISSING)}"
             for name, version in self.versions.items()
-            # The part after + names the build, and hosts may have their own.
+            # The part after + names the build, which may differ between hosts.
             if version.partition("+")[0] != other.versions.get(name, MISSING).partition("+")[0]
         )
 
 
 @dataclass(frozen=True)
 class Refusal:
-    """Why a host cannot take part, with the fix."""
+    """The reason why a host cannot join the job, and how to fix that."""
 
     reason: str
 

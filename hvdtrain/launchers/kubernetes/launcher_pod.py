@@ -1,7 +1,8 @@
-"""The program of an MPIJob's launcher pod, which is also the first host: `hvdtrain launch`, once the workers answer.
+"""The program of an MPIJob's launcher pod, which waits for the workers and then runs `hvdtrain launch`.
 
-Kubernetes starts a new launcher after any status but 0, up to the job's limit. So the two kinds of saved stop end here:
-one for a worker that is being replaced goes on at no cost to that limit, and one that the user asked for ends the job.
+The launcher pod is also the job's first host. Kubernetes starts a new launcher after any non-zero status, up to the
+job's retry limit, so this program handles both kinds of clean stop itself. If the run stopped because a worker is being
+replaced, it resumes without using up a retry. If the user stopped the run, the job ends.
 """
 
 import argparse
@@ -25,14 +26,14 @@ from hvdtrain.launchers.survey import MOST_CONNECTIONS, Refusal
 from hvdtrain.terminal import say
 
 HOSTFILE = Path("/etc/mpi/hostfile")
-# The operator sets these for a bare mpirun. They would overrule our ssh options and our list of hosts.
+# The operator sets these for a plain mpirun. They would override our ssh options and our list of hosts.
 _OPERATORS_SETTINGS = ("plm_rsh_args", "orte_default_hostfile", "orte_set_default_slots")
 _RETRY_SECONDS = 2
 
 
 def run(launch_flags: Sequence[str], host_wait: float) -> int:
     (first, slots), *others = read_hostfile(HOSTFILE).items()
-    if not first.partition(".")[0].endswith("-launcher"):  # or the job would train without its first worker
+    if not first.partition(".")[0].endswith("-launcher"):  # otherwise the job would skip its first worker
         raise InputError(f"{HOSTFILE}: does not begin with the launcher. {OPERATOR_NEEDED}")
     workers = [name for name, _ in others]
     hosts = ",".join(f"{name}:{slots}" for name in [socket.gethostname(), *workers])

@@ -1,4 +1,4 @@
-"""Writes an MPIJob, and hands it to kubectl. All its pods are alike, and the launcher is the first of them."""
+"""Writes an MPIJob and submits it with kubectl. All its pods are alike, and the launcher pod is the first host."""
 
 import hashlib
 import io
@@ -18,21 +18,23 @@ from hvdtrain.errors import InputError
 GPU = "nvidia.com/gpu"
 TABLE_FOLDER = PurePosixPath("/etc/hvdtrain")
 MAX_TABLE_BYTES = 200_000  # a pod's annotations hold 256 KiB in all
-MAX_NAME_LENGTH = 48  # NAME-worker-N and the launcher's pod names must fit in 63
+MAX_NAME_LENGTH = 48  # NAME-worker-N and the launcher's pod names must fit in 63 characters
 OPERATOR_NEEDED = "The cluster needs Kubeflow's MPI Operator, version 0.5 or later."
 _TABLE_ANNOTATION = "hvdtrain/table"
-_SECONDS_TO_LEAVE = 30  # after --grace, for the launcher to end the ranks and say so
-# Istio's proxy would come between the ranks, and outlive the launcher. Older versions read only the annotation.
+_SECONDS_TO_LEAVE = 30  # extra time after --grace, for the launcher to end the ranks and report that
+# Istio's proxy would intercept traffic between the ranks, and outlive the launcher. This is set as both a label and an
+# annotation, because older Istio versions read only the annotation.
 _NO_SIDECAR = {"sidecar.istio.io/inject": "false"}
-# Adapters as their device plugins name them. RDMA locks memory, which a container may do only with IPC_LOCK.
+# Matches the resource names that device plugins give RDMA adapters. RDMA locks memory, which a container may do only
+# with IPC_LOCK.
 _RDMA_ADAPTER = re.compile(r"(?i)rdma|roce|infiniband|mlnx|mellanox|hostdev|sriov|/efa$|/ib")
-# kubectl reads YAML 1.1, in which `on`, `no` and `1:30` are not text.
+# kubectl reads YAML 1.1, in which unquoted `on`, `no` and `1:30` are not strings.
 _PLAIN_TEXT = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)(--|/)?[A-Za-z][\w./=-]*", re.ASCII)
 
 
 @dataclass(frozen=True)
 class Mount:
-    source: Mapping[str, Any]  # a Kubernetes volume, less its name
+    source: Mapping[str, Any]  # a Kubernetes volume without its name
     path: PurePosixPath
     read_only: bool = False
 
@@ -44,9 +46,9 @@ class Pod:
     shared_memory_gb: int
     mounts: Sequence[Mount]
     variables: Mapping[str, str]
-    secrets: Sequence[str]  # each of their keys becomes a variable
+    secrets: Sequence[str]  # each key of these secrets becomes an environment variable
     resources: Mapping[str, str]
-    requests: Mapping[str, str]  # where `resources` has no such name
+    requests: Mapping[str, str]  # defaults for the resources that `resources` does not name
     node_selector: Mapping[str, str]
     service_account: str | None
     grace: float
@@ -73,7 +75,7 @@ class MpiJob:
 
     def _manifest(self) -> dict[str, Any]:
         launcher = ["hvdtrain.launchers.kubernetes.launcher_pod", f"--host_wait={self.host_wait:g}", "launch"]
-        # With OnFailure, Kubernetes would delete the launcher's last pod, and with it the reason why the job failed.
+        # With OnFailure, Kubernetes would delete the launcher's last pod, whose log says why the job failed.
         replicas = {"Launcher": _replicas(1, "Never", self.pod, [*launcher, *self.launch_flags])}
         if self.nodes > 1:
             replicas["Worker"] = _replicas(self.nodes - 1, "OnFailure", self.pod, ["hvdtrain.launchers.sshd"])
@@ -84,7 +86,7 @@ class MpiJob:
             "spec": {
                 "slotsPerWorker": self.ranks_per_node,
                 "runLauncherAsWorker": True,
-                # Or a job that waits for nodes would hold the launcher's GPUs, and use up its restarts.
+                # Otherwise a job that is waiting for nodes would hold the launcher's GPUs and use up its restarts.
                 "launcherCreationPolicy": "WaitForWorkersReady",
                 # By default, the workers would keep their GPUs after the job.
                 "runPolicy": {"cleanPodPolicy": "Running", "backoffLimit": self.restarts},
@@ -94,7 +96,7 @@ class MpiJob:
 
 
 def name_for(log_dir: str) -> str:
-    """The same for the same run folder, so that Kubernetes refuses a second job for it."""
+    """Returns a job name derived from the run folder, so that Kubernetes rejects a second job for the same folder."""
     words = "-".join(re.findall(r"[a-z0-9]+", PurePosixPath(log_dir).name.lower()))[:30].rstrip("-")
     digest = hashlib.sha256(log_dir.encode(errors="replace")).hexdigest()[:6]
     return "-".join(filter(None, ["hvdtrain", words, digest]))
@@ -116,17 +118,17 @@ def submit(job: MpiJob) -> None:
 
 
 def kubectl(job: MpiJob, verb: str, name: str = "{}") -> str:
-    """A command for the user to type."""
+    """Returns a kubectl command for the user to type."""
     return f"kubectl {f'-n {job.namespace} ' if job.namespace else ''}{verb} {name.format(job.name)}"
 
 
 def _replicas(count: int, restart_policy: str, pod: Pod, module_and_flags: Sequence[str]) -> dict[str, Any]:
     shared_memory = {"emptyDir": {"medium": "Memory", "sizeLimit": f"{pod.shared_memory_gb}Gi"}}
     mounts = [Mount(shared_memory, PurePosixPath("/dev/shm")), *pod.mounts]
-    if pod.table:  # in an annotation, so that the job stays one object
+    if pod.table:  # the table goes in an annotation, so that the job is a single Kubernetes object
         item = {"path": pod.table[0], "fieldRef": {"fieldPath": f"metadata.annotations['{_TABLE_ANNOTATION}']"}}
         mounts.append(Mount({"downwardAPI": {"items": [item]}}, TABLE_FOLDER, read_only=True))
-    # A claim that is mounted twice must be one volume, or the pod never starts.
+    # A claim that is mounted twice must be declared as one volume, or the pod never starts.
     sources = [mount.source for mount in mounts]
     volumes = {f"volume-{sources.index(source)}": source for source in sources}
     limits = {**_given(**{GPU: pod.gpus}), **pod.resources}
@@ -166,7 +168,7 @@ def _given(**fields: Any) -> dict[str, Any]:
 
 
 def _unexpanded(text: str) -> str:
-    """In commands and variables, Kubernetes expands $(NAME), and makes one $ of two."""
+    """Escapes `$`, because in commands and variables Kubernetes expands $(NAME) and turns $$ into $."""
     return text.replace("$", "$$")
 
 
