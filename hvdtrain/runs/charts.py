@@ -16,11 +16,11 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-# Okabe and Ito's, which colour-blind readers can tell apart, and three of Paul Tol's.
+# Okabe and Ito's palette, which colour-blind readers can tell apart, followed by three of Paul Tol's colours.
 _COLOURS = "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 #000000 #882255 #999933 #332288".split()  # noqa: SIM905
-_BUCKETS = 400  # about one a pixel
+_BUCKETS = 400  # about one per pixel
 _MOST_MARKERS = 30
-_CHARACTER_WIDTH = 0.017  # of a span's label, as a share of the axis
+_CHARACTER_WIDTH = 0.017  # the width of a character in a span's label, as a fraction of the axis
 _GREY = "#57606a"
 
 
@@ -37,7 +37,7 @@ class Curve:
     colour: str
     has_markers: bool = False
     line: str = "-"
-    name: str | None = None  # its id in an SVG
+    name: str | None = None  # the curve's id in the SVG
 
 
 def colour(number: int) -> str:
@@ -62,19 +62,22 @@ def draw_schedule(plan: Plan, out: Path) -> None:
 
 
 def steps_to_draw(plan: Plan, end: int) -> list[int]:
-    """Of those before `end`: enough for a smooth curve, with both ends of every phase."""
+    """Returns enough steps before `end` for a smooth curve, including the first and last step of every phase."""
     edges = {step for phase in plan.phases for step in (phase.start_step, phase.end_step - 1)}
     return sorted(step for step in {*edges, *range(0, end, 1 + end // (2 * _BUCKETS)), end - 1} if 0 <= step < end)
 
 
 def chart_svg(curves: Sequence[Curve], spans: Sequence[Span], right: float, **settings: Any) -> str:
-    """`settings` are Matplotlib's, for the axes. What lies above their `ylim` is marked at the upper edge."""
+    """Returns a chart as SVG.
+
+    `settings` are Matplotlib axes properties. Values above their `ylim` are marked at the top edge.
+    """
     figure = _figure(5.2, 3)
-    figure.subplots_adjust(left=0.115, right=0.975, bottom=0.15, top=0.925)  # the same for all, so that they line up
+    figure.subplots_adjust(left=0.115, right=0.975, bottom=0.15, top=0.925)  # fixed margins, so that all charts line up
     _plot(figure.subplots(), curves, spans, right, **settings)
     from matplotlib import rc_context
 
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):  # text as text, and the same ids every time
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):  # keeps text as text, and makes the ids repeatable
         figure.savefig(
             svg := io.StringIO(), format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
         )
@@ -86,7 +89,10 @@ def size_label(size: Sequence[int]) -> str:
 
 
 def points_to_keep(y: np.ndarray) -> np.ndarray:
-    """The places of the points to draw. Each stretch keeps its lowest, its highest and a gap: no spike is lost."""
+    """Returns the indices of the points to draw.
+
+    Each bucket keeps its lowest point, its highest point and its first gap, so that no spike is lost.
+    """
     if len(y) <= 2 * _BUCKETS:
         return np.arange(len(y))
     kept = {0, len(y) - 1}
@@ -99,7 +105,10 @@ def points_to_keep(y: np.ndarray) -> np.ndarray:
 
 
 def labels_that_fit(spans: Sequence[Span], right: float) -> list[Span]:
-    """Neighbours with one label share it. It loses its unit, or is left out, where it would reach past them."""
+    """Merges neighbouring spans that have the same label, and returns those whose label fits.
+
+    A label that is wider than its span loses its unit, and is dropped if it still does not fit.
+    """
     joined: list[Span] = []
     for span in spans:
         start = joined.pop().start if joined and joined[-1].label == span.label else span.start
@@ -147,9 +156,9 @@ def _draw(axes: "Axes", curve: Curve, top: float) -> None:
     y = curve.y[kept]
     is_sparse = np.isfinite(y).sum() <= (_MOST_MARKERS if curve.has_markers else 1)
     style: dict[str, Any] = {"color": curve.colour, "linewidth": 1.3}
-    # Renderers overflow on a line to 1e19.
+    # Values are clipped, because renderers overflow when drawing a line to 1e19.
     (line,) = axes.plot(x, y.clip(max=10 * top), curve.line, marker="o" if is_sparse else "", markersize=3, **style)
-    line.set(gid=curve.name, clip_on=not is_sparse or bool((y > top).any()))  # a dot at 100% stays whole
+    line.set(gid=curve.name, clip_on=not is_sparse or bool((y > top).any()))  # a marker at 100% is not cut in half
     leaves = np.diff(y > top, prepend=False) & (y > top)
     if leaves.any():
         axes.plot(x[leaves], np.full(leaves.sum(), top), "^", markersize=5, clip_on=False, **style)

@@ -17,7 +17,7 @@ from hvdtrain.runs.records import describe_invalid
 from hvdtrain.strategy.loading import stored_table
 from hvdtrain.strategy.table import Precision
 
-FORMAT_VERSION = 2  # in 1, `metrics` is the whole log, and no group holds moving averages
+FORMAT_VERSION = 2  # in format 1, `metrics` is the whole log, and no tensor group holds moving averages
 TENSORS = "tensors.safetensors"
 STATE = "state.json"
 METRICS = "metrics.jsonl"
@@ -32,33 +32,37 @@ class DamagedCheckpoint(InputError):
 @dataclass
 class ShippedTable:
     name: str
-    values: dict[str, Any]  # as its file had them when the run began, before any flag
+    values: dict[str, Any]  # the file's values when the run began, before any flag was applied
 
 
 @dataclass
 class RunState:
-    """All of a run but its tensors."""
+    """Everything that a checkpoint stores about a run, apart from its tensors and log."""
 
-    started: float  # also tells one run's checkpoints from another's
+    started: float  # the start time, which also distinguishes the checkpoints of different runs
     table: dict[str, Any]
     model: dict[str, Any]
     data: dict[str, dict[str, Any]]
     order_version: int
-    splits: list[PositiveInt]  # for each phase, the parts that a slice is cut into
+    # For each phase, the number of micro-batches that each slice of the global batch is split into.
+    splits: list[PositiveInt]
     precision: Precision = "fp32"
     step: NonNegativeInt = 0
     clock: dict[str, float] = field(default_factory=dict)
-    evaluation: dict[str, Any] | None = None  # the latest
+    evaluation: dict[str, Any] | None = None  # the latest evaluation
     best: dict[str, Any] | None = None
     worst_classes: list[dict[str, Any]] = field(default_factory=list)
-    shipped_table: ShippedTable | None = None  # if the run follows one
+    shipped_table: ShippedTable | None = None  # set if the run uses a table that ships with hvdtrain
 
     @property
     def is_best(self) -> bool:
         return self.best is not None and self.best["step"] == self.step
 
     def default_checkpoint(self) -> Literal["best", "latest"]:
-        """Returns which checkpoint is the run's model. Early stopping goes on past the best one only to be sure."""
+        """Returns which checkpoint is used as the run's model.
+
+        With early stopping that is the best checkpoint, because training continues past it only to confirm the plateau.
+        """
         return "best" if self.best and stored_table(self.table).eval.plateau else "latest"
 
 
@@ -80,7 +84,8 @@ class _Contents(BaseModel):
 @dataclass
 class Checkpoint:
     state: RunState
-    tensors: dict[str, np.ndarray]  # GROUP/NAME: model, ema, their moving averages, counters, the optimizer's slots
+    # Keyed by GROUP/NAME; the groups are model, ema, their moving averages, counters, and the optimizer's slots.
+    tensors: dict[str, np.ndarray]
     metrics: str  # the end of the log: every record from some step on
 
     def group(self, name: str) -> dict[str, np.ndarray]:
@@ -131,7 +136,11 @@ def read_checkpoint(folder: Path) -> Checkpoint:
 
 
 def _parse_state(text: bytes, folder: Path) -> RunState:
-    """The checksum holds, so a fault here is an edit. It is refused, and no older checkpoint takes its place."""
+    """Parses state.json, whose checksum has already been verified.
+
+    An invalid file must therefore have been edited. That is an error, and does not cause a fallback to an older
+    checkpoint.
+    """
     try:
         values = json.loads(text)
         if (version := _Versioned.model_validate(values).format) > FORMAT_VERSION:
@@ -151,5 +160,5 @@ def _read(path: Path) -> bytes:
         return path.read_bytes()
     except FileNotFoundError:
         raise DamagedCheckpoint(f"{path} is missing") from None
-    except OSError as error:  # the checkpoint may well be whole, so this is no reason to fall back
+    except OSError as error:  # the checkpoint may be intact, so do not fall back to an older one
         raise HvdtrainError(f"{path} cannot be read: {error.strerror}.") from error

@@ -21,7 +21,8 @@ from hvdtrain.runs.checkpoint import (
 from hvdtrain.stores.path import StorePath
 from hvdtrain.terminal import warn
 
-# A step is saved twice when a stop came before its evaluation. Nothing is overwritten: the second gets a suffix.
+# A step is saved twice if the run stopped before that step's evaluation. The second save gets a suffix, so that nothing
+# is overwritten.
 _NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
 _SET_ASIDE = "damaged-"
 
@@ -29,18 +30,18 @@ Order = tuple[int, int]  # a checkpoint's step, and which save of that step it i
 
 
 def checkpoint_order(name: str) -> Order | None:
-    """None for a folder's name that is no checkpoint's."""
+    """Returns the sort key for a checkpoint's folder name, or None if the name is not a checkpoint's."""
     return (int(match[1]), int(match[2] or 0)) if (match := _NAME.fullmatch(name)) else None
 
 
 class CheckpointStore:
     def __init__(self, run_dir: Path, check_held: Callable[[], None] = lambda: None) -> None:
-        """`check_held` raises once the folder is no longer this job's."""
+        """`check_held` must raise if this job no longer holds the run folder's lock."""
         self.path = run_dir / "checkpoints"
         self._check_held = check_held
 
     def listing(self) -> list[tuple[int, Path]]:
-        """Oldest first."""
+        """Returns the step and folder of each checkpoint, oldest first."""
         try:
             found = [(order, name) for name in self._names() if (order := checkpoint_order(name))]
         except (FileNotFoundError, NotADirectoryError):
@@ -52,12 +53,15 @@ class CheckpointStore:
         return [(step, self.path / name) for (step, _), name in sorted(found)]
 
     def describe(self) -> str:
-        """A sentence on what is on disk now."""
+        """Returns a sentence that names the newest checkpoint on disk, or says that there is none."""
         listing = self.listing()
         return f"The newest checkpoint is {listing[-1][1]}." if listing else "No checkpoint has been saved."
 
     def add(self, checkpoint: Checkpoint, keep: int, keep_best: bool = True) -> Path:
-        """`keep` 0 keeps all. Older checkpoints go only once the new one is on disk."""
+        """Saves a checkpoint, and returns its folder.
+
+        Older checkpoints are pruned only once the new one is on disk. If `keep` is 0, all are kept.
+        """
         self.path.mkdir(exist_ok=True)
         partial = self._partial_folder()
         try:
@@ -73,7 +77,7 @@ class CheckpointStore:
         return final
 
     def newest_whole(self) -> tuple[Checkpoint | None, list[str]]:
-        """With what is wrong with each newer one."""
+        """Returns the newest intact checkpoint, and a description of the damage to each newer checkpoint."""
         problems: list[str] = []
         for _, folder in reversed(self.listing()):
             try:
@@ -83,7 +87,10 @@ class CheckpointStore:
         return None, problems
 
     def set_aside_after(self, step: int) -> None:
-        """For a run that continues from `step`: newer checkpoints would otherwise outlive the whole ones."""
+        """Moves aside the checkpoints after `step`, for a run that resumes from `step`.
+
+        Otherwise, pruning would keep those damaged checkpoints and delete intact ones.
+        """
         for later, folder in self.listing():
             if later > step:
                 folder.rename(tempfile.mkdtemp(prefix=f"{_SET_ASIDE}{folder.name}-", dir=self.path))
@@ -98,7 +105,8 @@ class CheckpointStore:
         self.remove_partial()
 
     def _names(self) -> list[str]:
-        if isinstance(self.path, StorePath):  # it has no renames, so a checkpoint counts once its checksums are there
+        # An object store has no renames, so a checkpoint counts once its checksum file exists.
+        if isinstance(self.path, StorePath):
             return [name.removesuffix(f"/{CHECKSUMS}") for name in self.path.objects()]
         return [entry.name for entry in self.path.iterdir()]
 
@@ -116,11 +124,15 @@ class CheckpointStore:
         for _, folder in listing:
             if folder not in kept:
                 self._check_held()
-                _delete(folder.rename(self._partial_folder()))  # a kill midway must not leave a damaged checkpoint
+                # Rename first, so that a kill during deletion leaves no damaged checkpoint.
+                _delete(folder.rename(self._partial_folder()))
 
 
 def open_checkpoints(run: Path, which: str | None = None) -> Iterator[Checkpoint]:
-    """`run` is a run folder or one checkpoint's folder. `which` is latest, best, all or a step; None: the default."""
+    """Yields the checkpoints that `which` selects: latest, best, all, a step, or None for the run's default.
+
+    `run` is a run folder or a single checkpoint's folder.
+    """
     if exists(run / STATE):
         yield read_checkpoint(run)
         return
@@ -150,7 +162,7 @@ def open_checkpoints(run: Path, which: str | None = None) -> Iterator[Checkpoint
 
 
 def _delete(folder: Path) -> None:
-    """Only the files of a checkpoint: whatever else the user has put there stays."""
+    """Deletes a checkpoint's own files, and leaves any other files that the user has put in its folder."""
     for file in [*(folder / name for name in FILES), *folder.glob(f".*{PARTIAL_SUFFIX}")]:
         file.unlink(missing_ok=True)
     with suppress(OSError):

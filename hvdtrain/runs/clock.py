@@ -1,4 +1,4 @@
-"""Where a run's time has gone, across restarts."""
+"""Tracks how a run has spent its time, across restarts."""
 
 import time
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class Clock:
-    """Counts only time that led to the saved state: not queueing, and not work lost to a kill."""
+    """Counts only the time that led to the saved state, which excludes queueing and work lost to a kill."""
 
     def __init__(self) -> None:
         self._started = time.monotonic()

@@ -26,8 +26,10 @@ def table_to_resume(
 ) -> tuple[Table, ShippedTable | None]:
     """Returns the table that a resumed run follows, and the shipped table that it comes from.
 
-    A shipped table may change between releases, so a run that began from one goes on with the version that it stored.
-    `started_with` is the `--strategy` in the run's log, for checkpoints that do not name their shipped table."""
+    A shipped table may change between releases, so a run that started from one continues with the version that it
+    stored. `started_with` is the `--strategy` in the run's log, which is needed for checkpoints that do not name their
+    shipped table.
+    """
     stored = stored_table(state.table)
 
     def settled(table: Table) -> Table:
@@ -55,7 +57,10 @@ def stored_plan(state: RunState) -> Plan:
 
 
 def check_can_resume(job: Job, state: RunState, log_dir: Path, has_diverged: bool) -> list[str]:
-    """Returns the changes that are allowed only because the run has diverged."""
+    """Raises if the job would change the data or the steps that the run has already trained on.
+
+    Returns the changes that are allowed only because the run has diverged.
+    """
     old = stored_plan(state)
     changes = _changes_to_data(job, state, old) + changes_to_the_past(
         old, job.plan, state.step, has_diverged, job.is_multi_label

@@ -1,6 +1,7 @@
-"""Where a model is wrong: the folder that `eval --details` writes, and that a run keeps as `details/`.
+"""Reads and writes a model's error analysis, which `eval --details` produces and a run keeps in `details/`.
 
-The CSV files are for people. details.json has all but the long list of mistakes, with exact names, for the report.
+The CSV files are for people. details.json is for the report. It holds everything except the full list of mistakes, and
+keeps names exactly as they are.
 """
 
 import base64
@@ -22,11 +23,11 @@ _TABLES = ("classes.csv", "confusion.csv", "calibration.csv", "mistakes.csv")
 
 
 class ClassScores(NamedTuple):
-    """A share of no images is None."""
+    """The metrics of one class. A ratio is None if its denominator is zero."""
 
     name: str
     images: int
-    predicted: int  # how many images the model gave this class
+    predicted: int  # how many images the model assigned to this class
     correct: int
     precision: float | None
     recall: float | None
@@ -35,15 +36,15 @@ class ClassScores(NamedTuple):
 
 
 class Confusion(NamedTuple):
-    """A cell of the confusion matrix that is not zero, the diagonal included."""
+    """A non-zero cell of the confusion matrix, which may be on the diagonal."""
 
-    actual: int  # a place in `Details.classes`
+    actual: int  # an index into `Details.classes`
     predicted: int
     images: int
 
 
 class CalibrationBin(NamedTuple):
-    """The answers whose confidence is over `low`, and at most `high`. Empty bins are left out."""
+    """The predictions whose confidence is above `low` and at most `high`. Empty bins are omitted."""
 
     low: float
     high: float
@@ -53,11 +54,11 @@ class CalibrationBin(NamedTuple):
 
 
 class Mistake(NamedTuple):
-    source: str  # the image's name where `prepare` found it
-    record: int  # its place in the split
+    source: str  # the image's name in the source that `prepare` read
+    record: int  # the image's index in the split
     actual: str  # several classes are joined by "; "
     predicted: str
-    confidence: float | None  # in the wrong answer; None where the outputs were NaN
+    confidence: float | None  # the confidence in the wrong prediction; None if the outputs were NaN
     thumbnail: bytes | None = None  # a JPEG
 
 
@@ -65,22 +66,25 @@ class Mistake(NamedTuple):
 class Details:
     step: int | None  # None for pretrained weights
     scores: dict[str, Any]  # as `eval --json` prints them
-    classes: list[ClassScores]  # all of the model's, in label order
+    classes: list[ClassScores]  # all of the model's classes, in label order
     confusions: list[Confusion]  # the largest first
     calibration: list[CalibrationBin]
-    calibration_error: float | None  # the bins' mean gap between confidence and accuracy, weighted by their answers
+    calibration_error: float | None  # the mean gap between confidence and accuracy, weighted by bin size
     mistake_count: int
     worst_mistakes: list[Mistake]  # the most confident first, with thumbnails unless the data is synthetic
 
 
 def refuse_foreign_files(folder: Path) -> None:
-    """A classes.csv may well be the user's own."""
+    """Raises if `folder` has files that hvdtrain did not write and would overwrite, such as a user's classes.csv."""
     if _document(folder) is None and (taken := [name for name in (DOCUMENT, *_TABLES) if (folder / name).exists()]):
         raise InputError(f"{folder}: holds {', '.join(taken)}, which hvdtrain did not write and would overwrite.")
 
 
 def write_details(folder: Path, details: Details, mistakes: Sequence[Mistake]) -> None:
-    """Raises OSError. Until the end, details.json only marks the folder as ours and unfinished."""
+    """Writes the details into `folder`, and raises OSError if that fails.
+
+    Until the last write, details.json only marks the folder as hvdtrain's and as unfinished.
+    """
     refuse_foreign_files(folder)
     folder.mkdir(parents=True, exist_ok=True)
     mark = {"format": FORMAT_VERSION, "hvdtrain": VERSION}
@@ -100,7 +104,7 @@ def write_details(folder: Path, details: Details, mistakes: Sequence[Mistake]) -
 
 
 def read_details(folder: Path) -> Details | None:
-    """None where there are none, or their writing was cut short."""
+    """Returns the details in `folder`, or None if there are none or writing them was interrupted."""
     stored = _document(folder)
     if stored is None or "scores" not in stored:
         return None
@@ -125,7 +129,7 @@ def read_details(folder: Path) -> Details | None:
 
 
 def remove_details(folder: Path) -> None:
-    """Only what hvdtrain wrote there."""
+    """Deletes only the files that hvdtrain wrote in `folder`."""
     if _document(folder) is None:
         return
     for name in (*_TABLES, DOCUMENT):

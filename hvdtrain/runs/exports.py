@@ -9,7 +9,7 @@ from hvdtrain.runs.folder import RunFolder
 
 
 def add_export(folder: RunFolder, step: int, write: Callable[[Path], None]) -> None:
-    """Older exports go only once the new one is whole."""
+    """Exports the model at `step`. Older exports are pruned only once the new one is complete."""
     final = _export_of(folder, step)
     partial = folder.exports / f".step{PARTIAL_SUFFIX}"
     with folder.writing(final):

@@ -24,13 +24,14 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.address = path  # as users know it
+        self.address = path  # the location that the user gave, which may differ from `path`
         self.text_log = path / "hvd_train.txt"
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
         self.table = path / "strategy.json"
         self.stop_file = path / "STOP"
-        self.obeyed_stop_file = path / ".hvdtrain-stopped"  # until the next start; Slurm does not requeue past it
+        # Marks a stop by STOP file until the next start, so that the Slurm job is not requeued.
+        self.obeyed_stop_file = path / ".hvdtrain-stopped"
         self.exports = path / "hvdtrain-exports"
         self.profiles = path / "hvdtrain-profile"
         self.details = path / "details"
@@ -56,19 +57,22 @@ class RunFolder:
             self._lock.check()
 
     def raise_if_failed(self) -> None:
-        """For what the threads beside the loop have found."""
+        """Raises any failure that the background threads have found."""
         if self._lock and self._lock.seems_lost:
             self._lock.check()
 
     def deliver(self, on_progress: Callable[[], None]) -> None:
-        """Returns once all that has been written is at `address`."""
+        """Returns once everything that has been written has reached `address`."""
 
     def hand_over(self) -> None:
-        """The holder's last call, however the job ends. It neither fails nor takes long."""
+        """Gives up the folder. The job calls this last, however it ends, and the call never fails or takes long."""
 
     @contextmanager
     def writing(self, target: Path) -> Iterator[None]:
-        """Around every change to the folder: only its holder may make one, and a failure says what is still saved."""
+        """Guards a change to the folder, and must wrap every such change.
+
+        It checks that this job holds the lock, and turns a failed write into an error that names the newest checkpoint.
+        """
         self.check_held()
         try:
             yield
@@ -84,7 +88,10 @@ class RunFolder:
         return job_name is not None and _read_object(self._cleared_for).get("job") == job_name
 
     def clear(self, job_name: str | None = None) -> None:
-        """The name is noted last, so that a restart finishes a clearing that a kill cut short."""
+        """Deletes the run's files, and records that `job_name` has cleared the folder.
+
+        The name is recorded last, so that a restart finishes the job if a kill interrupted the clearing.
+        """
         for file in [self._cleared_for, *self._files(), *self.path.glob(f"events.out.tfevents.*{EVENTS_SUFFIX}")]:
             file.unlink(missing_ok=True)
         self.checkpoints.clear()
@@ -114,7 +121,7 @@ class RunFolder:
             raise InputError(f"{self.metrics}: cannot be read: {error}. Is {self.path} a run's --log_dir?") from error
 
     def settled_ranks(self) -> int | None:
-        """The rank count that this folder's run settled on, once it has run a step."""
+        """Returns the rank count that this folder's run is fixed to, or None if the run has not taken a step."""
         if listing := self.checkpoints.listing():
             stored = _read_object(listing[-1][1] / STATE).get("table") or _read_object(self.table)
             return stored.get("ranks")

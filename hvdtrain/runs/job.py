@@ -1,4 +1,4 @@
-"""A table joined to its data."""
+"""A job: a table together with the data that it trains and evaluates on."""
 
 import functools
 import os
@@ -26,7 +26,7 @@ Source = tuple[str, str]  # folder, prefix
 @dataclass(frozen=True)
 class Job:
     plan: Plan
-    splits: dict[Source, Split]  # none for a synthetic table
+    splits: dict[Source, Split]  # empty for a synthetic table
     named_sets: dict[str, tuple[Split, LabelMap]] = field(default_factory=dict)
 
     @property
@@ -43,18 +43,18 @@ class Job:
 
     @property
     def white(self) -> int | None:
-        """The level that is white in the data's images of more than 8 bits, if it has any."""
+        """The pixel value of white in the images that have more than 8 bits, or None if there are no such images."""
         return next((split.white for split in self.splits.values() if split.white), None)
 
     @functools.cached_property
     def class_shares(self) -> np.ndarray | None:
-        """Which share of the first phase's training images each class has. Unknown for synthetic vectors."""
+        """Each class's share of the first phase's training images, or None for synthetic data."""
         split = self.training_split(self.plan.phases[0])
         return None if split is None else split.class_counts() / split.count
 
     @property
     def metric(self) -> str:
-        """The score that says which evaluation is the best, and whether the run is on a plateau."""
+        """The metric that selects the best evaluation and detects a plateau."""
         return self.table.eval.metric or ("map" if self.is_multi_label else "top1")
 
     def training_split(self, phase: PlannedPhase) -> Split | None:
@@ -71,7 +71,10 @@ class Job:
 
 @contextmanager
 def advising_prepare(table: Table, data_dir: Path) -> Iterator[None]:
-    """A folder that has none of the table's sizes most likely holds images as they were downloaded."""
+    """Adds advice to run `prepare` to an error, if `data_dir` has none of the table's size folders.
+
+    Such a folder most likely holds images that have not been prepared.
+    """
     try:
         yield
     except InputError as error:
@@ -91,9 +94,10 @@ def open_job(
     staged_from: Path | None = None,
     stage_dir: Path | None = None,
 ) -> Job:
-    """`staged_from` is the original of a `data_dir` that is a copy. Named sets outside it are found from there.
+    """Opens the data that a table needs, and returns the job.
 
-    `stage_dir` is for the shards of an object store.
+    If `data_dir` is a staged copy, `staged_from` is the original folder, and named evaluation sets outside the copy are
+    located relative to it. `stage_dir` is the local folder for shards from an object store.
     """
     if table.synthetic:
         return _checked_against_its_data(Job(Plan(table, table.synthetic.train), {}))

@@ -1,4 +1,7 @@
-"""Whether a job is alive in a run folder: a lock that dies with it, and a heartbeat for when locks cannot tell."""
+"""Tells whether a job is running in a run folder.
+
+A file lock is released when the job dies, and a heartbeat file covers the file systems on which locks are unreliable.
+"""
 
 import json
 import os
@@ -21,7 +24,7 @@ STALE_SECONDS = 30
 
 
 class RunLock:
-    """Held by the one job that may write to a run folder."""
+    """The lock that is held by the only job allowed to write to a run folder."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -43,12 +46,16 @@ class RunLock:
         except OSError:
             self._file.close()
             raise
-        self.seems_lost = False  # to the heartbeat, so that a step need not look at the disk
+        self.seems_lost = False  # set by the heartbeat thread, so that a training step need not read the disk
         self._released = threading.Event()
         self._beating: threading.Thread | None = None
 
     def check(self) -> None:
-        """A lock outlives a folder that is deleted or moved, so only the token shows whose the folder is."""
+        """Raises if the folder no longer belongs to this job.
+
+        The file lock stays held when the folder is deleted or moved, so only the token in the lock file proves
+        ownership.
+        """
         try:
             if (self._folder / LOCK).read_bytes() == self.token.encode():
                 return
@@ -90,7 +97,7 @@ class RunLock:
 
 
 def lock_token(folder: Path) -> str | None:
-    """Equal on two hosts if they see the same folder."""
+    """Returns the token in the lock file. Two hosts get the same token if they see the same folder."""
     try:
         return (folder / LOCK).read_text()
     except OSError:
@@ -114,7 +121,11 @@ def is_alive(folder: Path) -> bool:
 
 
 def _recent_beat(folder: Path, locks_work: bool) -> dict[str, Any] | None:
-    """A free lock proves that a job of this host is dead. On some network file systems it says nothing of others."""
+    """Returns the heartbeat if it is recent and its job may still be alive.
+
+    A free lock proves that a job on this host is dead. On some network file systems, it proves nothing about jobs on
+    other hosts.
+    """
     beat = read_heartbeat(folder)
     if beat is None or time.time() - beat["time"] > STALE_SECONDS:
         return None

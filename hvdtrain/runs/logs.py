@@ -1,4 +1,4 @@
-"""hvd_train.txt and metrics.jsonl. Users' parsers read both, so their lines keep their form."""
+"""Writes hvd_train.txt and metrics.jsonl. Users parse both files, so their line formats must not change."""
 
 import json
 import math
@@ -18,7 +18,7 @@ _LOGGED_STEP = re.compile(r"Log @(train|eval): .*?steps?@ *(\d+)")
 
 
 def metrics_line(record: Record) -> str:
-    """JSON has no NaN: it is written as null."""
+    """Returns a record as one line of JSON. NaN and infinity are written as null, because JSON has neither."""
     finite = {key: None if isinstance(it, float) and not math.isfinite(it) else it for key, it in record.items()}
     return json.dumps(finite) + "\n"
 
@@ -40,7 +40,11 @@ def text_line(record: Record) -> str | None:
 
 
 def other_scores(evaluation: Record) -> list[str]:
-    """A line for multi-label scores, one for the raw weights beside an average, and one for each named set."""
+    """Returns an evaluation's extra log lines.
+
+    There is one for multi-label metrics, one for the raw weights if averaged weights were evaluated, and one for each
+    named set.
+    """
     others = {"the raw weights": evaluation.get("raw"), **evaluation.get("sets", {})}
     own = [f"mAP {evaluation['map']:.2%}, F1 {evaluation['f1']:.2%}"] if "map" in evaluation else []
     return own + [
@@ -64,7 +68,7 @@ def rewind_logs(folder: RunFolder, tail: list[Record]) -> None:
     old = folder.text_log.read_text(errors="replace").split("\n")[:-1] if folder.text_log.exists() else []
     lines = []
     for line in old:
-        if line.startswith(_ALSO_SCORED):  # they come back with their evaluation's line
+        if line.startswith(_ALSO_SCORED):  # these lines are rewritten together with their evaluation's line
             continue
         if not (logged := _LOGGED_STEP.match(line)):
             lines.append(line)

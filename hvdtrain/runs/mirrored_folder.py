@@ -1,4 +1,4 @@
-"""A run folder in an object store. The job works in a local copy, and a thread uploads what changes there."""
+"""A run folder in an object store. The job works in a local copy, and a background thread uploads the changes."""
 
 import hashlib
 import shutil
@@ -26,7 +26,7 @@ from hvdtrain.terminal import warn
 _POLL_SECONDS = 5
 _LOGS_EVERY_SECONDS = 30
 _LAST_WORDS_SECONDS = 20
-_MOST_BYTES_PULLED = 64 << 20  # of a file or folder that is neither a checkpoint nor a log
+_MOST_BYTES_PULLED = 64 << 20  # the download limit for a file or folder that is neither a checkpoint nor a log
 
 
 def folder_to_work_in(log_dir: Path) -> RunFolder:
@@ -34,8 +34,12 @@ def folder_to_work_in(log_dir: Path) -> RunFolder:
 
 
 class MirroredFolder(RunFolder):
-    """The store has no renames, so order stands in: a checkpoint's checksums arrive last and go first, the summary
-    follows the checkpoint that it names, and old checkpoints go only when a newer one is there."""
+    """A local run folder that is mirrored to an object store.
+
+    The store has no atomic renames, so the order of operations keeps it consistent. A checkpoint's checksum file is
+    uploaded last and deleted first. The summary is uploaded after the checkpoint that it names. Old checkpoints are
+    deleted only once a newer one has been uploaded.
+    """
 
     def __init__(self, address: StorePath) -> None:
         super().__init__(cache_dir() / "runs" / address.local_name())
@@ -63,7 +67,7 @@ class MirroredFolder(RunFolder):
             raise InputError(f"{self.address}, in its local copy {error}") from error
         try:
             with self.writing(self.path):
-                self.path.chmod(0o700)  # the keys to the bucket may be this user's alone
+                self.path.chmod(0o700)  # other users may not have access to the bucket
                 self._take_over()
         except BaseException:
             self._leaving.set()
@@ -83,10 +87,14 @@ class MirroredFolder(RunFolder):
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         super().write_summary(summary)
-        self._has_news.set()  # as after each checkpoint
+        self._has_news.set()  # triggers an upload; the summary is written after each checkpoint
 
     def clear(self, job_name: str | None = None) -> None:
-        """Waits for the store, where nothing of the old run may outlast the name, or meet the new run's first step."""
+        """Clears the run locally and in the store, and waits until the store is up to date.
+
+        The old run must be gone from the store before `job_name` is recorded, and before the new run takes its first
+        step.
+        """
         with self._pushing:
             super().clear()
             self._mirror.delete(sorted(self._mirror.gone(self._mirror.files()), key=self._place, reverse=True))
@@ -114,7 +122,7 @@ class MirroredFolder(RunFolder):
 
         (thread := threading.Thread(target=last_words, daemon=True)).start()
         thread.join(min(_LAST_WORDS_SECONDS, patience_seconds()))
-        lease.abandon()  # if it is still held, the next start here knows that this copy is ahead
+        lease.abandon()  # if the lease was not released, the next start on this host knows that this copy is ahead
 
     def _take_over(self) -> None:
         (self.path / HEARTBEAT).unlink(missing_ok=True)
@@ -133,7 +141,10 @@ class MirroredFolder(RunFolder):
         self._pass_on_stop_file()
 
     def _empty(self, keeping_after: Order | None) -> None:
-        """The store has the last word, but for the checkpoints that this copy's last job did not get there."""
+        """Empties the local copy, because the store is authoritative.
+
+        Checkpoints newer than `keeping_after` are kept, because the previous job in this copy failed to upload them.
+        """
         kept = {self.path / LOCK, self.path / HOLDER_ID, self.checkpoints.path}
         if keeping_after:
             kept |= {it for _, it in self.checkpoints.listing() if (checkpoint_order(it.name) or ()) > keeping_after}
@@ -148,7 +159,7 @@ class MirroredFolder(RunFolder):
         self._mirror.note_received(objects)
 
     def _pull_checkpoints(self, whole: dict[Order, dict[str, Entry]]) -> None:
-        """Back to the newest that is sound."""
+        """Downloads checkpoints, newest first, until one is intact. Older ones get empty placeholder files."""
         has_one = False
         for order, files in sorted(whole.items(), reverse=True):
             if has_one:
@@ -158,7 +169,10 @@ class MirroredFolder(RunFolder):
                 self._newest_sent = order
 
     def _pull_checkpoint(self, files: dict[str, Entry]) -> bool:
-        """Returns whether it is sound. A damaged one is set aside, so the damage must be in the store itself."""
+        """Downloads a checkpoint, and returns whether it is intact.
+
+        A damaged checkpoint will be set aside, so a second download confirms that the damage is in the store itself.
+        """
         folder = Path(min(files)).parent
         self._pull(files)
         if not _is_damaged(self.path / folder):
@@ -185,8 +199,11 @@ class MirroredFolder(RunFolder):
         self._pull({name: entry for name, entry in objects.items() if name.partition("/")[0] not in bulky})
 
     def _keep_pushing(self) -> None:
-        """Outlasts any outage. Uploads that go on failing while the store answers end the job, which could otherwise
-        train for days unsaved."""
+        """Uploads changes in a loop, and keeps retrying through an outage of any length.
+
+        If uploads keep failing while the store is reachable, the job ends, because it could otherwise train for days
+        without saving.
+        """
         assert self._lease
         refused_since = None
         pushed = time.monotonic()
@@ -216,18 +233,22 @@ class MirroredFolder(RunFolder):
         with self._pushing:
             names = self._mirror.push(self._place, on_progress)
             newest = max(filter(None, map(self._checkpoint_of, names)), default=(-1, 0))
-            is_superseded = newest >= self._newest_sent  # not so if something else is emptying the cache
+            is_superseded = newest >= self._newest_sent  # false if another program is emptying the cache
             self._newest_sent = max(newest, self._newest_sent)
             gone = [name for name in self._mirror.gone(names) if is_superseded or not self._checkpoint_of(name)]
             self._mirror.delete(sorted(gone, key=self._place, reverse=True))
 
     def _pass_on_stop_file(self) -> None:
         if (request := self.address / self.stop_file.name).is_file():
-            request.delete(self._confirm_held)  # first, or the job might end before it, and stop again on resuming
+            # Delete first, or the job might end before the deletion and stop again when resumed.
+            request.delete(self._confirm_held)
             self.stop_file.touch()
 
     def _place(self, name: str) -> tuple[object, ...]:
-        """In the order of uploading. Older checkpoints come first, since a newer one may name them as the best."""
+        """Returns a file's sort key for uploading.
+
+        Older checkpoints come first, because a newer checkpoint may name one of them as the best.
+        """
         if order := self._checkpoint_of(name):
             return 0, order, Path(name).name == CHECKSUMS
         return 1, name == self.summary.name, name

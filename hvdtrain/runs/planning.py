@@ -1,4 +1,4 @@
-"""What a table will do, before it is run."""
+"""Describes what a table will do, without running it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,15 +24,26 @@ _flag = flag_group(None)
 
 @dataclass(frozen=True)
 class PlanOptions(CommonOptions):
-    data_dir: Path | None = _flag(None, path, "D", "holds the size folders (default: assume ImageNet)")
-    train_images: int | None = _flag(None, at_least(1), "N", "plan for this many images, with no data at hand")
-    np: int | None = _flag(
-        None, at_least(1), "N", "the ranks that will run (default: the table's, or 1)", aliases=("-np",)
+    data_dir: Path | None = _flag(
+        None, path, "D", "the folder with a subfolder for each image size (default: assume ImageNet)"
     )
-    lr_at: Sequence[int] = _flag((), whole_numbers, "STEPS", "also give the rate at these, as in 0,625")
+    train_images: int | None = _flag(
+        None, at_least(1), "N", "plan for this many training images, without reading any data"
+    )
+    np: int | None = _flag(
+        None, at_least(1), "N", "the number of ranks that will run (default: the table's, or 1)", aliases=("-np",)
+    )
+    lr_at: Sequence[int] = _flag((), whole_numbers, "STEPS", "also print the learning rate at these steps, as in 0,625")
     bench: Path | None = _flag(None, path, "FILE", "predict the time from the output of `hvdtrain bench --json`")
-    price: float | None = _flag(None, at_least(0.0), "PER_HOUR", "of all ranks; with --bench, predict the cost too")
-    network_gbps: float | None = _flag(None, at_least(0.001), "GBIT", "of a host, for more hosts than --bench had")
+    price: float | None = _flag(
+        None, at_least(0.0), "PER_HOUR", "the hourly price of all ranks together; with --bench, also predict the cost"
+    )
+    network_gbps: float | None = _flag(
+        None,
+        at_least(0.001),
+        "GBIT",
+        "each host's network speed, to predict the time on more hosts than --bench measured",
+    )
     plot: Path | None = _flag(None, path, "FILE", "draw the schedule into a .png, .svg or .pdf file")
 
 

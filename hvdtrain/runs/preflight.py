@@ -1,4 +1,4 @@
-"""The checks that need no TensorFlow and no other rank."""
+"""The checks before training that need neither TensorFlow nor other ranks."""
 
 import tempfile
 import time
@@ -16,7 +16,10 @@ from hvdtrain.strategy.overrides import settle_ranks, table_of
 
 
 def log_dir_of(options: TrainOptions, ranks: int) -> Path:
-    """A synthetic table is a smoke test, so that by default each start gets a folder of its own."""
+    """Returns the run folder, with `{time}` and `{ranks}` filled in.
+
+    A synthetic table is a smoke test, so by default each start of one gets its own folder.
+    """
     pattern = options.log_dir
     if pattern is None and options.model_dir and "://" not in options.model_dir:
         pattern = Path(options.model_dir)
@@ -30,7 +33,10 @@ def log_dir_of(options: TrainOptions, ranks: int) -> Path:
 
 
 def check_writable(log_dir: Path) -> None:
-    """Leaves nothing behind. Of a store it asks only for a listing: taking the lease is the first write."""
+    """Raises if `log_dir` cannot be written, and leaves no files behind.
+
+    An object store is only listed, because the first write there must be the one that takes the lease.
+    """
     if isinstance(log_dir, StorePath):
         log_dir.is_dir()
         return

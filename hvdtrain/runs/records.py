@@ -45,8 +45,10 @@ _KINDS: dict[str, type[_AnyRecord]] = {"train": _TrainRecord, "eval": _EvalRecor
 
 
 def read_records(lines: Iterable[str], source: object, skip_damaged: bool = False) -> Iterator[dict[str, Any]]:
-    """Yields the records of our own kinds. Blank lines, other programs' records and a last line that a kill has cut
-    short are left out."""
+    """Yields the records of the kinds that hvdtrain writes.
+
+    It skips blank lines, other programs' records, and a last line that was cut short by a kill.
+    """
     for number, line in enumerate(lines, 1):
         if not line.strip() or not line.endswith("\n"):
             continue
@@ -71,7 +73,7 @@ def describe_invalid(error: ValueError) -> str:
 
 
 class LogTail:
-    """The lines of the latest steps, up to about `TAIL_BYTES`, so that a checkpoint does not grow with the run."""
+    """Keeps the latest steps' log lines, up to about `TAIL_BYTES`, so that checkpoints do not grow with the run."""
 
     def __init__(self) -> None:
         self._lines: deque[tuple[int, str]] = deque()

@@ -1,4 +1,4 @@
-"""Tells running, stalled, stopped, failed and done apart, from the run folder alone."""
+"""Works out from the run folder alone whether a run is running, stalled, stopped, failed or done."""
 
 import time
 from pathlib import Path
@@ -14,9 +14,9 @@ _SILENT_SECONDS = 5 * BEAT_SECONDS
 
 
 def run_status(path: Path) -> dict[str, Any]:
-    """The summary, with its status and step brought up to date, and a `detail` for people."""
+    """Returns the run's summary, with an up-to-date status and step, and a human-readable `detail`."""
     alive, beat = _signs_of_life(path)
-    summary = RunFolder(path).read_summary()  # last, so that a job that ends just now does not look killed
+    summary = RunFolder(path).read_summary()  # read last, so that a job that has just finished does not look killed
     if not summary and not alive:
         raise InputError(f"{path}: is not a run folder: it has no summary.json. Give a run's --log_dir.")
     if not alive:
@@ -38,7 +38,7 @@ def run_status(path: Path) -> dict[str, Any]:
 
 
 def _signs_of_life(path: Path) -> tuple[bool, dict[str, Any] | None]:
-    """In a store, the lease carries the heartbeat."""
+    """Returns whether the job is alive, and its heartbeat. In an object store, the lease holds the heartbeat."""
     if not isinstance(path, StorePath):
         return is_alive(path), read_heartbeat(path)
     terms = read_lease(path)

@@ -1,4 +1,4 @@
-"""The report's charts. One run's related curves share a chart; with several runs, a chart compares one thing."""
+"""The report's charts. For one run, related curves share a chart. For several runs, each chart compares one metric."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,15 +8,15 @@ import numpy as np
 from hvdtrain.runs.charts import Curve, chart_svg, colour
 from hvdtrain.runs.report.recorded import AXES, RecordedRun
 
-_PLAUSIBLE_LOSS = 12  # guessing among 160,000 classes
+_PLAUSIBLE_LOSS = 12  # the loss of random guessing among 160,000 classes
 _LOSS_HEADROOM = 3
-_RATES_APART = 30  # times; beyond it the lowest would lie flat on a linear axis
+_RATES_APART = 30  # above this ratio between learning rates, the lowest would look flat on a linear axis
 
 
 class Series(NamedTuple):
     title: str
-    kind: str  # of record
-    keys: tuple[str, ...]  # that lead to its value in one
+    kind: str  # the kind of record to read
+    keys: tuple[str, ...]  # the path of keys to the value within a record
 
 
 class Chart(NamedTuple):
@@ -29,7 +29,7 @@ class Line(NamedTuple):
     colour: str
     run: RecordedRun
     series: Series
-    name: str  # for people
+    name: str  # the name shown to readers
     id: str
 
 
@@ -58,7 +58,7 @@ def value_of(record: dict[str, Any], keys: Sequence[str]) -> Any:
 
 
 def scores_to_show(runs: Sequence[RecordedRun]) -> list[Series]:
-    """Those that some run has, and that say something new: top-5 of three classes does not."""
+    """Returns the metrics that at least one run has and that are informative, unlike top-5 with three classes."""
     evaluations = [record for run in runs for record in run.of_kind("eval")]
     main, name = ("map", "mAP") if any("map" in it for it in evaluations) else ("top1", "Top-1")
     sets = dict.fromkeys(key for it in evaluations for key in it.get("sets", {}))
@@ -103,7 +103,7 @@ def _drawn(title: str, chart: Chart, lines: list[Line], runs: Sequence[RecordedR
     curves = list(drawn.values())
     scale = _scale(chart, lines, curves)
     phases = [run.phases(axis) for run in runs]
-    # Only phases that are true of every run. One that has ended early has the start of the others'.
+    # Phases are shown only if all runs share them. A run that ended early only has to match the others' first phases.
     spans = max(phases, key=lambda it: it[-1].end if it else 0)
     is_shared = all(
         [(a.start, a.label) for a in own] == [(a.start, a.label) for a in spans[: len(own)]] for own in phases
@@ -145,7 +145,10 @@ def _scale(chart: Chart, lines: list[Line], curves: list[Curve]) -> dict[str, An
 
 
 def _top_of_losses(lines: list[Line], curves: list[Curve]) -> float:
-    """High enough for a spike, but not for a run that has diverged. The measure is where the losses start."""
+    """Returns the top of the loss axis, based on the initial losses.
+
+    The axis is high enough to show a spike, but does not stretch to fit a run that has diverged.
+    """
     values = [curve.y[np.isfinite(curve.y)] for curve in curves]
     at_step_0 = [record["loss"] or 0 for line in lines for record in line.run.of_kind("train")[:1]]
     ceiling = _LOSS_HEADROOM * max([0.1, *at_step_0, *(it[0] for it in values if it[0] < _PLAUSIBLE_LOSS)])

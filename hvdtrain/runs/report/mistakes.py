@@ -1,4 +1,4 @@
-"""What mistakes.html shows of a run's details."""
+"""Prepares a run's details for mistakes.html."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from hvdtrain.runs.charts import Curve, chart_svg, colour
 from hvdtrain.runs.details import Details
 
 _LARGEST_MATRIX = 20
-_FEW_IMAGES = 0.01  # of all; the accuracy of a smaller bin is mostly noise
+_FEW_IMAGES = 0.01  # a share of all predictions; the accuracy of a smaller bin is mostly noise
 
 
 class Findings:

@@ -1,4 +1,4 @@
-"""Puts the page together. It has no script, and loads nothing."""
+"""Assembles the report page, which has no JavaScript and loads no other files."""
 
 import base64
 import shlex
@@ -30,7 +30,7 @@ def dawnbench_tsv(run: RecordedRun) -> str:
 
 
 def report_html(runs: Sequence[RecordedRun], axis: str = "time") -> str:
-    """Returns the page. It holds the charts on both axes, and opens on `axis`."""
+    """Returns the page. It holds the charts against both time and epoch, and shows `axis` first."""
     paths = [run.name for run in runs]
     runs = [replace(run, name=name) for run, name in zip(runs, _short_names(paths), strict=True)]
     scores = scores_to_show(runs)
@@ -75,7 +75,7 @@ def _percent(share: float | None, digits: int = 1) -> str:
 
 
 def _short_names(paths: Sequence[str]) -> list[str]:
-    """Returns the paths without the folders that all share."""
+    """Returns the paths without their common leading folders."""
     parts = [PurePath(path).parts for path in paths]
     levels = zip(*(it[:-1] for it in parts), strict=False)
     shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels))) if len(paths) > 1 else 0
@@ -97,7 +97,7 @@ def _overview_row(run: RecordedRun, scores: Sequence[Series]) -> dict[str, Any]:
 
 
 def _warning(run: RecordedRun) -> str | None:
-    """Returns the words that follow the run's name, if something is wrong with it."""
+    """Returns the warning that follows the run's name, or None if nothing is wrong with the run."""
     if run.summary["status"] in ("failed", "stalled"):
         return f": {run.summary.get('detail', '')}"
     if only := run.summary.get("only_answer"):

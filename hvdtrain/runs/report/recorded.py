@@ -1,4 +1,4 @@
-"""A run as its folder tells it, joined to its plan."""
+"""A run as recorded in its folder, together with its plan."""
 
 import json
 import math
@@ -21,7 +21,7 @@ from hvdtrain.strategy.loading import stored_table
 from hvdtrain.strategy.plan import Plan
 from hvdtrain.strategy.table import Table
 
-AXES = {"time": "seconds", "epoch": "epoch"}  # with the field of a record that holds each
+AXES = {"time": "seconds", "epoch": "epoch"}  # maps each axis to the record field that holds its value
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class RecordedRun:
         summary = run_status(path)
         table = None
         plan = None
-        with suppress(OSError, ValueError, LookupError, InputError):  # the logs alone still make a page
+        # The report can still be built from the logs alone.
+        with suppress(OSError, ValueError, LookupError, InputError):
             table = stored_table(json.loads(folder.table.read_bytes()))
             plan = Plan(table, summary.get("train_images") or _train_images_of_older_run(folder, table))
         # A run that failed before its first step has no metrics, and still belongs in a comparison.
@@ -60,7 +61,7 @@ class RecordedRun:
         return max(logged, self.plan.epochs_after(self._steps_done)) if self.plan else logged
 
     def phases(self, axis: str) -> list[Span]:
-        """As far as the run has come."""
+        """Returns the span of each phase, up to the step that the run has reached."""
         spans = []
         for phase in self.plan.phases if self.plan else ():
             if phase.start_step < self._steps_done:
@@ -69,8 +70,11 @@ class RecordedRun:
         return spans
 
     def rates(self, axis: str) -> tuple[np.ndarray, np.ndarray]:
-        """From the plan, since the log has few steps. Where a diverged run went on at other rates, or no plan can be
-        made, the log has to do."""
+        """Returns the learning rate curve as x and y arrays.
+
+        The values come from the plan, because the log holds few steps. The log is used if there is no plan, and for
+        steps before a diverged run was resumed with different learning rates.
+        """
         logged = self.of_kind("train")
         plan = self.plan
         while logged and plan and self._is_as_planned(logged[-1]):
@@ -89,7 +93,7 @@ class RecordedRun:
 
     @cached_property
     def _timings(self) -> list[tuple[int, float]]:
-        """The steps done at known times. A step's record is written once it is done."""
+        """Pairs of (steps completed, seconds). A step's record is written after the step, so it counts that step."""
         known = [(record["step"] + (record["kind"] == "train"), record["seconds"]) for record in self.records]
         step = self.summary.get("checkpoint_step") or 0
         seconds = (self.summary.get("clock") or {}).get("total", 0)
@@ -100,7 +104,10 @@ class RecordedRun:
         return min(self._timings[-1][0], self.plan.total_steps) if self._timings and self.plan else 0
 
     def _places(self, steps_done: list[int], axis: str) -> list[float]:
-        """Between two known times, a step is taken to cost in proportion to its pixels."""
+        """Returns the position of each step count on `axis`.
+
+        Between two known times, a step's duration is assumed to be proportional to its number of pixels.
+        """
         assert self.plan
         if axis == "epoch" or not steps_done:
             return [self.plan.epochs_after(steps) for steps in steps_done]

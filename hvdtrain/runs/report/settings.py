@@ -1,4 +1,4 @@
-"""The runs' tables, side by side."""
+"""Compares the settings in the runs' tables."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ _RAMPS = ("lr", "momentum")
 
 
 def settings_that_differ(runs: Sequence[RecordedRun]) -> Iterator[tuple[str, list[str], str | None]]:
-    """Yields each such setting's name, every run's value, and the value that most runs have."""
+    """Yields the name of each setting that differs, every run's value, and the value that most runs have, if any."""
     settings = [settings_of(run) for run in runs]
     for key in dict.fromkeys(key for own in settings for key in own):
         values = [own.get(key, "none") if own else "?" for own in settings]
