@@ -1,1 +1,1 @@
-"""What a model's answers add up to, and where it is wrong. NumPy only."""
+"""Evaluation metrics and error analysis, computed from a model's predictions with NumPy only."""

@@ -1,4 +1,4 @@
-"""Tables that come from counting answers, whether an image has one label or several."""
+"""Count-based metrics that single-label and multi-label evaluation share."""
 
 import math
 from collections.abc import Sequence
@@ -17,15 +17,18 @@ def mean_loss(losses: np.ndarray) -> float | None:
 
 
 def is_only_answer(is_given: np.ndarray, is_right: np.ndarray) -> bool:
-    """Whether nearly all images get one answer. A good model does that too where it is nearly always right, so the
-    images for which it is wrong must get it as well."""
+    """Returns whether the model gives the same prediction for nearly all images.
+
+    A good model also does that if the prediction is nearly always right. So nearly all the images for which the
+    prediction is wrong must get it too.
+    """
     return not is_right.all() and min(is_given.mean(), is_given[~is_right].mean()) >= _NEARLY_ALL
 
 
 def class_scores(
     names: Sequence[str], images: np.ndarray, predicted: np.ndarray, correct: np.ndarray
 ) -> list[ClassScores]:
-    """The arrays have a count for each class."""
+    """Returns each class's precision, recall and F1. Each array holds one count per class."""
     return [
         ClassScores(name, has, given, hits, _share(hits, given), _share(hits, has), _share(2 * hits, has + given))
         for name, has, given, hits in zip(names, images.tolist(), predicted.tolist(), correct.tolist(), strict=True)
@@ -33,16 +36,23 @@ def class_scores(
 
 
 def confusions(actual: np.ndarray, predicted: np.ndarray) -> list[Confusion]:
-    """Sparse, since 21,000 classes would make a matrix of 441 million cells."""
+    """Returns the non-zero cells of the confusion matrix, largest first.
+
+    A dense matrix for 21,000 classes would have 441 million cells.
+    """
     cells, counts = np.unique(np.column_stack([actual, predicted]), axis=0, return_counts=True)
     return [Confusion(*row) for row in np.column_stack([cells, counts])[np.argsort(-counts, kind="stable")].tolist()]
 
 
 def calibration_sums(confidences: np.ndarray, hits: np.ndarray) -> np.ndarray:
-    """[(answers, their confidences, their hits), bin]. Ranks can add these up."""
+    """Returns an array of shape [3, BINS] with each bin's count, sum of confidences and number of hits.
+
+    Arrays from different ranks can be added together.
+    """
     bins = (np.ceil(confidences * BINS).astype(int) - 1).clip(0, BINS - 1)
     sums = [np.bincount(bins, weights, BINS) for weights in (np.ones(len(bins)), confidences, hits)]
-    return np.stack(sums, dtype=np.float64)  # of no answers, NumPy's sums are integers, and ranks must agree on a type
+    # With no predictions NumPy's sums are integers, and all ranks must use the same dtype.
+    return np.stack(sums, dtype=np.float64)
 
 
 def calibration_bins(sums: np.ndarray) -> list[CalibrationBin]:

@@ -1,4 +1,4 @@
-"""Joins an evaluation's scores to its images, to show where the model is wrong."""
+"""Matches an evaluation's results to its images, to show where the model is wrong."""
 
 import io
 from collections.abc import Callable, Sequence
@@ -23,7 +23,10 @@ _THUMBNAIL_SIDE = 112
 def find_details(
     scores: Scores, names: Sequence[str], source: Split | Synthetic, step: int | None, on_progress: Callable[[], None]
 ) -> tuple[Details, list[Mistake]]:
-    """And every mistake, the most confident first. This reads the record of each."""
+    """Returns the details, and a list of every mistake with the most confident first.
+
+    This reads the record of each misclassified image.
+    """
     mistakes = []
     for mistake in sorted(scores.mistakes(names), key=lambda it: -(it.confidence or 0)):
         name = source.source_name(mistake.record) if isinstance(source, Split) else f"vector {mistake.record}"
@@ -38,7 +41,7 @@ def find_details(
 
 
 def _thumbnail(jpeg: bytes) -> bytes | None:
-    with suppress(UnreadableImage):  # Pillow refuses some files that TensorFlow's decoder took
+    with suppress(UnreadableImage):  # Pillow rejects some files that TensorFlow's decoder accepted
         image = decode(jpeg, _THUMBNAIL_SIDE)
         out = io.BytesIO()
         image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))

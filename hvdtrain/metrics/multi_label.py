@@ -1,6 +1,6 @@
-"""The scores of a model that says yes or no to each class. A yes is a probability over a half, so a positive logit.
+"""Metrics for multi-label models. A class is predicted if its probability is over 0.5, so its logit is positive.
 
-No rank ever holds all images' logits. They share those of the right labels, and add up counts.
+No rank ever holds the logits of all images. The ranks exchange the logits of the true labels, and add up counts.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,23 +12,23 @@ import numpy as np
 from hvdtrain.metrics import counting
 from hvdtrain.runs.details import CalibrationBin, ClassScores, Confusion, Mistake
 
-_WRONG_LABELS_KEPT = 10  # an untrained model says yes to half of the classes
+_WRONG_LABELS_KEPT = 10  # an untrained model predicts half of all classes
 _NONE = -1
-_LOGITS_AT_ONCE = 2**18  # sorting them takes 25 bytes for each
+_LOGITS_AT_ONCE = 2**18  # sorting takes 25 bytes per logit
 
 
 class Images(NamedTuple):
-    """A row for each."""
+    """Per-image results, with one row for each image."""
 
     indices: np.ndarray
     losses: np.ndarray
     ranks: np.ndarray
-    wrong_labels: np.ndarray  # that got a yes, the surest first, padded with _NONE
-    wrong_logits: np.ndarray  # the highest of a class that the image does not have
+    wrong_labels: np.ndarray  # the false positives, most confident first, padded with _NONE
+    wrong_logits: np.ndarray  # the highest logit among the classes that the image does not have
 
 
 class Labels(NamedTuple):
-    """A row for each right label of each image."""
+    """Per-label results, with one row for each true label of each image."""
 
     images: np.ndarray
     classes: np.ndarray
@@ -38,8 +38,8 @@ class Labels(NamedTuple):
 @dataclass(frozen=True)
 class MultiLabelScores:
     images: Images  # in the split's order
-    labels: Labels  # by class, and within it by logit
-    predicted: np.ndarray  # for each class, how many images got a yes
+    labels: Labels  # sorted by class, and then by logit
+    predicted: np.ndarray  # for each class, the number of images that it was predicted for
     average_precisions: np.ndarray  # NaN for a class with no image
     calibration_sums: np.ndarray
     user_metrics: dict[str, float | None] = field(default_factory=dict)
@@ -59,7 +59,10 @@ class MultiLabelScores:
         }
 
     def worst_classes(self, names: Sequence[str]) -> list[dict[str, Any]]:
-        """`top1` is a class's recall, as it is with one label an image."""
+        """Returns the classes with the lowest average precision.
+
+        `top1` is a class's recall, as in single-label data.
+        """
         scored = [it for it in self.classes(names) if it.images]
         return [
             {"name": it.name, "count": it.images, "top1": it.recall, "average_precision": it.average_precision}
@@ -67,8 +70,11 @@ class MultiLabelScores:
         ]
 
     def only_answer(self, names: Sequence[str], trained_shares: np.ndarray | None = None) -> dict[str, Any] | None:
-        """The labels that the model gives to nearly all images, which may be none. The majority's are those that over
-        half of the images have."""
+        """Describes the set of labels that the model predicts for nearly all images, or returns None if there is none.
+
+        That set may be empty. `is_majority` says whether it consists of exactly the labels that over half of the images
+        have.
+        """
         count = len(self.images.indices)
         labels = self.labels
         wrong = self.images.wrong_labels
@@ -103,7 +109,7 @@ class MultiLabelScores:
         ]
 
     def confusions(self) -> list[Confusion]:
-        """A label that was missed counts as taken for its image's surest wrong one, if there is any."""
+        """Returns the confusions. A missed label counts as confused with the image's top false positive, if any."""
         instead = self.images.wrong_labels[np.searchsorted(self.images.indices, self.labels.images), 0]
         answers = np.where(self.labels.logits > 0, self.labels.classes, instead)
         return counting.confusions(self.labels.classes[answers != _NONE], answers[answers != _NONE])
@@ -112,7 +118,7 @@ class MultiLabelScores:
         return counting.calibration_bins(self.calibration_sums)
 
     def mistakes(self, names: Sequence[str]) -> list[Mistake]:
-        """The images with a label too many or too few, and how sure the model was of the worst of those answers."""
+        """Returns the images with an extra or missing label, each with the model's confidence in its worst error."""
         by_image = _taken(self.labels, np.argsort(self.labels.images, kind="stable"))
         ends = np.searchsorted(by_image.images, self.images.indices, "right")[:-1]
         own = zip(np.split(by_image.classes, ends), np.split(by_image.logits, ends), strict=True)
@@ -137,8 +143,11 @@ def score_multi_label(
     allgather: Callable[[Any], list[Any]],
     total: Callable[[np.ndarray], np.ndarray],
 ) -> MultiLabelScores:
-    """Every rank calls it with its own images, which may be none. It makes no copy of all their `logits`, and replaces
-    NaN in them by minus infinity."""
+    """Computes the multi-label metrics over all ranks.
+
+    Every rank must call this with its own images, even if it has none. To avoid a full copy, NaN in `logits` is
+    replaced by minus infinity in place.
+    """
     wrong_answers = []
     yeses = np.zeros(logits.shape[1], int)
     blocks = logits.size // _LOGITS_AT_ONCE + 1
@@ -158,7 +167,8 @@ def score_multi_label(
     thresholds = np.split(labels.logits, ends)
     own_counts = [_at_least(np.sort(column), it) for column, it in zip(logits.T, thresholds, strict=True)]
     retrieved = np.split(total(np.concatenate(own_counts)), ends)
-    # The mean of the precision at each right label's logit, which is scikit-learn's sum over steps, ties included.
+    # Average precision is the mean of the precision at each true label's logit. That equals scikit-learn's sum over
+    # steps, including for ties.
     precisions = [
         np.mean(_at_least(it, it) / counts) if len(it) else np.nan
         for it, counts in zip(thresholds, retrieved, strict=True)

@@ -1,4 +1,4 @@
-"""The scores of a model that gives each image one class."""
+"""Metrics for models that assign each image one class."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ NO_ANSWER = -1  # the outputs were NaN or infinite
 
 @dataclass(frozen=True)
 class SingleLabelScores:
-    """For each image, in the split's order."""
+    """Evaluation results, with one array entry for each image in the split's order."""
 
     labels: np.ndarray
     losses: np.ndarray
@@ -44,7 +44,10 @@ class SingleLabelScores:
         ]
 
     def only_answer(self, names: Sequence[str], trained_shares: np.ndarray | None = None) -> dict[str, Any] | None:
-        """The class that the model gives to nearly all images. The majority is training's, where that is known."""
+        """Describes the class that the model predicts for nearly all images, or returns None if there is none.
+
+        `is_majority` refers to the training set's class shares if they are known.
+        """
         answered = self.predictions[self.predictions != NO_ANSWER]
         favourite = int(np.bincount(answered, minlength=1).argmax())
         is_given = self.predictions == favourite
@@ -69,7 +72,7 @@ class SingleLabelScores:
         )
 
     def mistakes(self, names: Sequence[str]) -> list[Mistake]:
-        """Without their sources' names, which only the data has."""
+        """Returns the misclassified images. Their `source` is left empty, because only the data set has the names."""
         return [
             Mistake("", it, names[self.labels[it]], "", None)
             if self.predictions[it] == NO_ANSWER

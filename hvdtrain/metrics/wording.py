@@ -1,4 +1,4 @@
-"""Scores in words."""
+"""Describes evaluation metrics in sentences."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +19,7 @@ def describe_scores(scores: Mapping[str, Any]) -> str:
 
 
 def describe_earlier_best(summary: Mapping[str, Any]) -> str:
-    """Returns a sentence with a leading space where the run's model is not the one that was scored last."""
+    """Returns a sentence, with a leading space, if the run's model is not the one that was evaluated last."""
     if summary["default_checkpoint"] != "best" or (best := summary["best"])["step"] == summary["eval_step"]:
         return ""
     return f" The run's model is the best one, of step {best['step']}: {describe_scores(best)}"
