@@ -27,7 +27,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Imported on first use, so that a rank sets its signal handlers before anything slow."""
+    """Imports the API on first use, so that a rank can install its signal handlers before any slow import."""
     if name in __all__:
         return getattr(importlib.import_module("hvdtrain.api"), name)
     raise AttributeError(f"module 'hvdtrain' has no attribute {name!r}")

@@ -26,7 +26,8 @@ Strategy = Location | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 _TableOptions = TypeVar("_TableOptions", bound=Overrides)
 _ModelOptions = TypeVar("_ModelOptions", bound=ModelSource)
 _KEYS_FOR_CODE = ("model", "task", "loss", "augment", "metrics")
-_SECTIONS = (None, "phases", "every_phase", "eval")  # that may hold those keys; None is the top
+# The table sections that may hold those keys; None is the top level.
+_SECTIONS = (None, "phases", "every_phase", "eval")
 
 
 def prepare(
@@ -55,7 +56,7 @@ def prepare(
 
 
 def plan(strategy: Strategy, **options: Any) -> dict[str, Any]:
-    """What `hvdtrain plan --json` prints. Keywords are that command's flags."""
+    """Returns what `hvdtrain plan --json` prints. Keywords are that command's flags."""
     with _table_options(PlanOptions, strategy, options) as given:
         return describe_plan(given)
 
@@ -63,27 +64,27 @@ def plan(strategy: Strategy, **options: Any) -> dict[str, Any]:
 def train(
     strategy: Strategy, callback: Callable[[dict[str, Any]], bool | None] | None = None, **options: Any
 ) -> dict[str, Any]:
-    """Trains or resumes, and returns the summary. Keywords are the flags of `hvdtrain train`.
+    """Trains or resumes a run, and returns its summary. Keywords are the flags of `hvdtrain train`.
 
-    `strategy` is a table's name or file, or the table as a dict. `model`, in it or as a keyword, may be a function
-    from the number of classes to a Keras model.
+    `strategy` is a table's name, its file, or the table itself as a dict. `model`, whether given in the table or as a
+    keyword, may be a function that takes the number of classes and returns a Keras model.
 
-    `callback` runs on rank 0 with the record of every step and every evaluation.
-    If it returns True, the run saves and stops.
-    If it raises, the run saves and stops, and the error is raised here. So is Ctrl-C's KeyboardInterrupt.
+    `callback` is called on rank 0 with the record of every step and every evaluation. If the callback returns True, the
+    run saves and stops. If it raises, the run saves and stops, and this function then raises the same error. Ctrl-C
+    likewise saves and stops the run, and then raises KeyboardInterrupt.
     """
     from hvdtrain.training import main
 
     with deferring_stop_signals(), _table_options(TrainOptions, strategy, options) as given:
         summary, _ = main.train(given, callback)
-    pass_on(summary["reason"])  # another rank may have had the signal
+    pass_on(summary["reason"])  # the signal may have been sent to another rank
     return summary
 
 
 def tune(data_dir: Location, budget: float | str, out: Location, **options: Any) -> dict[str, Any]:
-    """Writes the table `out`, and returns what `hvdtrain tune --json` prints. Keywords are that command's flags.
+    """Writes a table to `out`, and returns what `hvdtrain tune --json` prints. Keywords are that command's flags.
 
-    `model` may be a function, which `train` must then be given too.
+    `model` may be a function. In that case, pass the same function to `train`.
     """
     from hvdtrain.tuning import session
     from hvdtrain.tuning.options import TuneOptions
@@ -100,9 +101,10 @@ def finetune(
     callback: Callable[[dict[str, Any]], bool | None] | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Prepares, tunes, trains and reports, or resumes that. Keywords are the flags of `hvdtrain finetune`.
+    """Prepares the data, tunes a table, trains and writes a report, or resumes where an earlier call stopped.
 
-    Returns the run's summary, with the paths `table` and `report`. `callback` is as in `train`.
+    Returns the run's summary, with added paths under `table` and `report`. Keywords are the flags of
+    `hvdtrain finetune`. `callback` works as in `train`.
     """
     from hvdtrain.tuning import finetuning
     from hvdtrain.tuning.options import FinetuneOptions
@@ -115,18 +117,18 @@ def finetune(
 
 
 def evaluate(run: Location | None = None, **options: Any) -> Any:
-    """What `hvdtrain eval --json` prints: a dict of scores, or a list of them for `checkpoint="all"`.
+    """Returns what `hvdtrain eval --json` prints: a dict of scores, or a list of dicts for `checkpoint="all"`.
 
-    Keywords are that command's flags. For a run whose model was a function, `model` is that function.
+    Keywords are that command's flags. If the run's model was given as a function, pass that function as `model`.
     """
     with _model_options(ScoringOptions, run, options) as given:
         return calls.scores_document(calls.evaluate(given), given)
 
 
 def predict(run: Location | None = None, images: Location | Iterable[Location] = (), **options: Any) -> list[Any]:
-    """What `hvdtrain predict --json` prints: for each file its `predictions` or, if it cannot be read, an `error`.
+    """Returns what `hvdtrain predict --json` prints: each file's `predictions`, or an `error` if it is unreadable.
 
-    `images` are files or folders. Keywords are as for `evaluate`.
+    `images` are files or folders. Keywords work as in `evaluate`.
     """
     paths = list(images) if isinstance(images, Iterable) and not isinstance(images, str) else [images]
     if not paths or not all(isinstance(it, str | os.PathLike) for it in paths):
@@ -138,9 +140,10 @@ def predict(run: Location | None = None, images: Location | Iterable[Location] =
 def export(
     run: Location | None = None, out_dir: Location | None = None, *, device: str = "auto", **options: Any
 ) -> Path:
-    """Returns the SavedModel's folder or, for `format="onnx"`, the model's file. Keywords are as for `evaluate`.
+    """Exports a model, and returns the SavedModel's folder, or the model's file for `format="onnx"`.
 
-    The work is done on the CPU. `device` is what this process's other calls use, since TensorFlow settles that once.
+    Keywords work as in `evaluate`. The export itself runs on the CPU. `device` is the device for the other calls in
+    this process, and is needed here because TensorFlow chooses its devices only once per process.
     """
     with _model_options(ExportOptions, run, options) as given:
         devices = flags.options_from_keywords(DeviceOptions, {"device": device})
@@ -168,7 +171,7 @@ def _table_options(kind: type[_TableOptions], strategy: Strategy, keywords: dict
 
 @contextmanager
 def _naming_user_code(values: Any) -> Iterator[Any]:
-    """Yields keywords or a table in which each function, class or task has been replaced by a name for it."""
+    """Yields a copy of keywords or a table with each function, class or task replaced by a registered name."""
     with ExitStack() as stack:
 
         def named(key: object, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Files that are visible only when whole, even after a power cut."""
+"""Atomic writes: a file becomes visible only once it is complete, even after a power cut."""
 
 import os
 import stat
@@ -13,9 +13,9 @@ PARTIAL_SUFFIX = ".partial"
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """Opens a file that takes the place of `path` once the block has ended without an error.
+    """Opens a temporary file that replaces `path` once the block has ended without an error.
 
-    A new file follows the umask. One that replaces another is open to the same people.
+    A new file's permissions follow the umask. A file that replaces another keeps the old file's group and permissions.
     """
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
     mode = 0o600 if path.exists() else 0o666
@@ -37,8 +37,8 @@ def _copy_access(old: os.stat_result, descriptor: int) -> None:
         if os.fstat(descriptor).st_gid != old.st_gid:
             os.fchown(descriptor, -1, old.st_gid)
     except OSError:
-        mode &= ~stat.S_IRWXG  # they were another group's rights
-    with suppress(OSError):  # some mounted buckets and shares have no modes
+        mode &= ~stat.S_IRWXG  # these permissions were meant for a different group
+    with suppress(OSError):  # some mounted buckets and network shares do not support file modes
         os.fchmod(descriptor, mode)
 
 

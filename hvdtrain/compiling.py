@@ -25,8 +25,9 @@ def graph(function: Callable[..., Any], signature: list[Any] | None = None) -> A
 def compiled(function: Callable[..., Any], name: str, autotune: bool = True) -> Callable[..., Any]:
     """Compiles a function of tensors with XLA, once for each set of shapes.
 
-    Each program's name is the same in every process, so that the cache on disk finds it again. Without `autotune`, the
-    program itself is the same too."""
+    Each program has the same name in every process, so that it can be found in the on-disk cache. If `autotune` is
+    False, the compiled program is also identical in every process.
+    """
     if "--tf_xla_persistent_cache_directory" in os.environ.get("TF_XLA_FLAGS", ""):
         _make_names_repeatable()
     programs: dict[tuple[tf.TensorShape, ...], Any] = {}
@@ -54,10 +55,12 @@ def _program(function: Callable[..., Any], name: str) -> Any:
 
 @functools.cache
 def _make_names_repeatable() -> None:
-    """Patches TensorFlow to number our functions by their names.
+    """Patches TensorFlow to number our functions with a separate counter for each name.
 
-    It ends a function's name with a count of all tensors made so far, and the name is part of the cache's key. A
-    resumed run has made other tensors than its first start, so it would find nothing."""
+    TensorFlow normally ends a function's name with the count of all tensors created so far, and that name is part of
+    the compile cache's key. A resumed run creates different tensors than its first start did, so every lookup would
+    miss.
+    """
     original = concrete_function._inference_name
     counts: dict[str, Iterator[int]] = defaultdict(itertools.count)
 

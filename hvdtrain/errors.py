@@ -1,4 +1,4 @@
-"""The errors that reach users as one message with no traceback, and the exit codes."""
+"""The exit codes, and the errors that are shown to users as one message without a traceback."""
 
 import difflib
 import re
@@ -7,14 +7,15 @@ from collections.abc import Iterable
 EXIT_DONE = 0
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
-EXIT_STOPPED = 75  # EX_TEMPFAIL: the run is saved, and the same command continues it
+EXIT_STOPPED = 75  # EX_TEMPFAIL: the run is saved, and the same command resumes it
 
 ERROR_PREFIX = "hvdtrain: error: "
 
-# A Path keeps only one slash of an address. A password may hold slashes, as AWS's keys do, but a port is no password.
+# The patterns accept `:/` as well as `://`, because a Path collapses the two slashes of a URL. A password may contain
+# slashes, as AWS keys do, but a port number must not be mistaken for a password.
 _PASSWORDS_IN_ADDRESSES = [
     re.compile(r"(\w://?[^\s/:]{0,200}:)(?!\d+/|/)\S{1,2000}(?=@)"),
-    re.compile(r"(?i)(https?://?)[^\s/:@]{1,2000}(?=@)"),  # a token in the user's place
+    re.compile(r"(?i)(https?://?)[^\s/:@]{1,2000}(?=@)"),  # a token in place of the user name
     re.compile(
         r"(?i)([?&][\w-]{0,30}(?:sig|signature|token|password|pwd|secret|key|credential)=)[^\s&'\"]*[^\s&'\":.,]"
     ),
@@ -22,7 +23,7 @@ _PASSWORDS_IN_ADDRESSES = [
 
 
 class HvdtrainError(Exception):
-    """A failure whose message says the place, the cause and the fix."""
+    """A failure whose message says where it happened, what caused it and how to fix it."""
 
     exit_code = EXIT_FAILED
 
@@ -31,20 +32,20 @@ class HvdtrainError(Exception):
 
 
 class InputError(HvdtrainError):
-    """The user's table, flags, data or set-up is wrong, so that trying again cannot help."""
+    """An error in the user's table, flags, data or setup, which a retry cannot fix."""
 
     exit_code = EXIT_BAD_INPUT
 
 
 def without_passwords(text: str) -> str:
-    """Masks the passwords, tokens and signatures of the addresses in `text`."""
+    """Masks the passwords, tokens and signatures in any URLs in `text`."""
     for pattern in _PASSWORDS_IN_ADDRESSES:
         text = pattern.sub(r"\1***", text)
     return text
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence with a leading space that suggests the nearest choice, or nothing."""
-    by_letters = {choice.lstrip("-"): choice for choice in choices}  # or all short flags would look alike
+    """Returns " Did you mean X?" for the closest choice, or an empty string if no choice is close."""
+    by_letters = {choice.lstrip("-"): choice for choice in choices}  # with their dashes, all short flags look alike
     nearest = difflib.get_close_matches(word.lower().lstrip("-"), list(by_letters), n=1)
     return f" Did you mean {by_letters[nearest[0]]}?" if nearest else ""

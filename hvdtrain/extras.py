@@ -6,10 +6,10 @@ from hvdtrain.errors import InputError
 
 
 def require_extra(extra: str, module: str, purpose: str, distribution: str | None = None) -> None:
-    """Call before importing `module`, so that its absence names the extra that brings it."""
+    """Raises an error that names the extra to install if `module` is missing. Call it before importing `module`."""
     try:
         is_there = importlib.util.find_spec(module) is not None
-    except ModuleNotFoundError:  # of the package around it
+    except ModuleNotFoundError:  # the parent package is missing
         is_there = False
     if not is_there:
         raise InputError(

@@ -1,6 +1,6 @@
-"""An option is declared once, as a dataclass field. The command line and the Python API both read that declaration.
+"""Declares each option once, as a dataclass field that both the command line and the Python API read.
 
-A converter takes what a user typed or passed, and returns the value or raises BadValue.
+A converter is a function that takes what the user typed or passed, and returns the value or raises BadValue.
 """
 
 import argparse
@@ -32,14 +32,14 @@ class BadValue(argparse.ArgumentTypeError):
 class Flag:
     convert: Converter
     metavar: str | None
-    help: str  # may mention {default}
+    help: str  # may contain {default}
     group: str | None
     aliases: tuple[str, ...] = ()  # other spellings on the command line, with their dashes
-    one_of: str | None = None  # flags that share this name exclude each other
+    one_of: str | None = None  # flags with the same value here are mutually exclusive
 
 
 def flag_group(title: str | None) -> Callable[..., Any]:
-    """Returns the function that declares a field as a flag under that title."""
+    """Returns a function that declares a dataclass field as a flag, listed under `title` in the help."""
 
     def flag(default: object, convert: Converter, metavar: str | None, help: str, **more: Any) -> Any:
         declared = Flag(convert, metavar, help.replace("{default}", str(default)), title, **more)
@@ -53,7 +53,7 @@ def flags_of(kind: type) -> dict[str, Flag]:
 
 
 def options_from_keywords(kind: type[Options], keywords: Mapping[str, object]) -> Options:
-    """Returns the options that a Python call asks for. None stands for the default."""
+    """Builds the options from a Python call's keywords. A value of None selects the default."""
     flags = {name: flag.convert for name, flag in flags_of(kind).items()}
     values = {}
     for keyword, value in keywords.items():
@@ -76,7 +76,7 @@ def path(value: object) -> Path:
 
 
 def checked(kind: Any, expected: str) -> Converter:
-    """Returns a converter to a pydantic type, so that flags are checked as tables and stored files are."""
+    """Returns a converter to a pydantic type, so that flags are validated the same way as tables and stored files."""
     adapter: Callable[[], TypeAdapter[Any]] = functools.cache(lambda: TypeAdapter(kind))
 
     def convert(value: object) -> Any:
@@ -113,18 +113,21 @@ class OneOf:
 
 
 def whole_numbers(value: object) -> list[int]:
-    """Takes a list, or text such as `160,320`."""
+    """Converts a list, or text such as `160,320`, to a list of whole numbers."""
     parts = value if isinstance(value, list | tuple) else str(value).replace(",", " ").split()
     return [at_least(0)(part) for part in parts]
 
 
 def texts(value: object) -> list[str]:
-    """Takes one text or a list of them. On the command line, the flag may be repeated."""
+    """Converts one string or a list of strings to a list. On the command line, the flag may be repeated."""
     return [str(it) for it in value] if isinstance(value, list | tuple) else [str(value)]
 
 
 def assignments(value: object) -> list[str]:
-    """Takes `KEY=VALUE`, a list of those, or a dict. On the command line, the flag may be repeated."""
+    """Converts `KEY=VALUE`, a list of such strings, or a dict to a list of `KEY=VALUE` strings.
+
+    On the command line, the flag may be repeated.
+    """
     if isinstance(value, Mapping):
         return [f"{key}={json.dumps(it, ensure_ascii=False, default=str)}" for key, it in value.items()]
     return texts(value)

@@ -9,12 +9,18 @@ _PACKAGE = Path(__file__).resolve().parent
 
 
 def user_path(text: str | Path) -> Path:
-    """An address in an object store, or a local path with `~` expanded as a shell does, where pathlib may raise."""
+    """Returns an object store path for a store's URL, or else a local path with `~` expanded.
+
+    `~` is expanded as in a shell, because pathlib raises an error if it cannot find the home folder.
+    """
     return store_path(str(text)) or Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def cache_dir() -> Path:
-    """Holds only what can be made again: Horovod wheels, indexes of foreign records, downloads, copies of buckets."""
+    """Returns the cache folder, which holds only files that can be recreated.
+
+    These are Horovod wheels, indexes of records written by other tools, downloads, and local copies of buckets.
+    """
     if chosen := os.environ.get("HVDTRAIN_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hvdtrain"

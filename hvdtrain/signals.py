@@ -1,4 +1,7 @@
-"""Turns TERM, INT and USR1 into a note that training reads. Light, so that it is in place before any slow import."""
+"""Records TERM, INT and USR1 so that the training loop can stop cleanly.
+
+This module imports little, so that its handlers can be installed before any slow import.
+"""
 
 import signal
 import threading
@@ -17,7 +20,10 @@ def received_signal() -> str | None:
 
 @contextmanager
 def shielding_children() -> Iterator[None]:
-    """Launchers signal every process of a rank, which needs its helpers until it has stopped. The mask is inherited."""
+    """Blocks stop signals, so that child processes started in this context inherit the blocked mask.
+
+    Launchers signal every process of a rank, but the rank needs its helper processes until it has stopped.
+    """
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -27,8 +33,11 @@ def shielding_children() -> Iterator[None]:
 
 @contextmanager
 def deferring_stop_signals() -> Iterator[None]:
-    """For a call from Python. A signal first lets the run save, and then ends the caller too, so that a loop over runs
-    does not go on: Ctrl-C as KeyboardInterrupt, and the others as SystemExit."""
+    """Lets a run that was started from the Python API save before a stop signal takes effect.
+
+    After the save, the signal ends the caller too, so that a loop over several runs does not continue. Ctrl-C raises
+    KeyboardInterrupt, and the other signals raise SystemExit.
+    """
     with noting_stop_signals():
         try:
             yield
@@ -39,7 +48,7 @@ def deferring_stop_signals() -> Iterator[None]:
 
 
 def pass_on(reason: str | None) -> None:
-    """Raises if `reason` is the name of a stop signal."""
+    """Raises KeyboardInterrupt or SystemExit if `reason` is the name of a stop signal."""
     if reason == signal.SIGINT.name:
         raise KeyboardInterrupt
     if reason in [number.name for number in STOP_SIGNALS]:
@@ -48,7 +57,11 @@ def pass_on(reason: str | None) -> None:
 
 @contextmanager
 def noting_stop_signals(then_ignore: bool = False) -> Iterator[None]:
-    """`then_ignore` is for a process that is about to exit, whose exit code a late signal must not replace."""
+    """Records stop signals for `received_signal` instead of letting them end the process.
+
+    With `then_ignore`, the signals are ignored after the context ends. That suits a process that is about to exit,
+    where a late signal must not replace the exit code.
+    """
 
     def note(number: int, frame: object) -> None:
         _received.append(signal.Signals(number).name)

@@ -1,4 +1,4 @@
-"""Messages and progress for people. All go to standard error, which leaves standard output to results."""
+"""Messages and progress bars. They go to standard error, so that standard output holds only results."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ _PLAIN_LINE_SECONDS = 15
 
 
 def say(message: str) -> None:
-    # One write a message, so that the lines of several ranks do not interleave.
+    # Each message is a single write, so that lines from different ranks do not interleave.
     sys.stderr.write(without_passwords(message) + "\n")
     sys.stderr.flush()
 
@@ -23,8 +23,11 @@ def warn(message: str) -> None:
 
 
 def wants_columns(stream: TextIO) -> bool:
-    """Whether a person reads `stream`, and not a program. Open MPI makes a rank's standard output a terminal even where
-    its own is a pipe, so standard error must be one too."""
+    """Returns whether a person, rather than a program, is reading `stream`.
+
+    Standard error must be a terminal too, because Open MPI gives a rank a terminal as standard output even when
+    mpirun's own output is a pipe.
+    """
     if style := os.environ.get(LOG_STYLE):
         if style not in ("columns", "lines"):
             raise InputError(f"{LOG_STYLE} is {style!r}, and should be columns or lines.")
@@ -39,7 +42,7 @@ def duration(seconds: float) -> str:
 
 
 class Progress:
-    """A bar on a terminal; elsewhere a plain line now and then."""
+    """Shows a progress bar on a terminal, and otherwise prints an occasional plain line."""
 
     def __init__(self, title: str, total: int | None, completed: int = 0, time_left: bool = True) -> None:
         from rich import progress

@@ -1,4 +1,4 @@
-"""Reads text as editors, Windows and spreadsheets save it."""
+"""Reads text in the encodings and line endings that editors, Windows and spreadsheets produce."""
 
 import logging
 import re
@@ -8,8 +8,9 @@ from bs4 import UnicodeDammit
 
 from hvdtrain.errors import InputError
 
-logging.getLogger("bs4.dammit").disabled = True  # it takes an empty file for one that it could not decode
-# What Western text in Windows-1252 does not hold: UTF-8, a word in another script, or one of Mac Roman's accents.
+logging.getLogger("bs4.dammit").disabled = True  # it logs an empty file as a decoding failure
+# Matches bytes that do not occur in Western text in Windows-1252: a UTF-8 sequence, a word in another script, or an
+# accented letter in Mac Roman.
 _NOT_WINDOWS_1252 = re.compile(
     rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}|[\x80-\xff]{4}"
     rb"|(?<![A-Za-z\x80-\xff])[\x80-\xff]{2,3}(?![A-Za-z\x80-\xff])|[a-z][\x87-\x8f\x9f]"
@@ -17,9 +18,10 @@ _NOT_WINDOWS_1252 = re.compile(
 
 
 def decode_text(raw: bytes, place: object = "the text") -> str:
-    """Decodes by the byte-order mark, else as UTF-8, else as Windows-1252. Every line end becomes a line feed.
+    """Decodes text by its byte-order mark, or else as UTF-8, or else as Windows-1252.
 
-    Almost any bytes decode as Windows-1252, so text that would be garbled by it is refused.
+    Every line ending becomes a line feed. Almost any bytes are valid Windows-1252, so text that looks like another
+    encoding is rejected instead of being garbled.
     """
     decoded = UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252", "latin-1"])
     encoding = decoded.original_encoding or "utf-8"
