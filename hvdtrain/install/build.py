@@ -1,4 +1,4 @@
-"""Compiles a Horovod wheel, and keeps it for every environment that it fits."""
+"""Compiles a Horovod wheel, and caches it for reuse in every compatible environment."""
 
 import hashlib
 import importlib.util
@@ -25,7 +25,7 @@ from hvdtrain.install.pip import pip
 from hvdtrain.locations import cache_dir
 from hvdtrain.terminal import Progress, say
 
-# Kept apart from the user's environment. CMake 4 refuses the Gloo inside Horovod.
+# These tools are installed apart from the user's environment. CMake 4 refuses to build Horovod's bundled Gloo.
 _BUILD_TOOLS = ["setuptools==79.0.1", "cmake==3.31.6"]
 _BYTES_PER_COMPILER = 2 * 2**30
 
@@ -40,7 +40,7 @@ class Target:
 
     @property
     def label(self) -> str:
-        """The wheel's local version, so that `pip list` shows which build is installed."""
+        """Returns the wheel's local version label, which lets `pip list` show which build is installed."""
         system = [sysconfig.get_config_var("SOABI"), platform.libc_ver(), self.mpi.mpirun.resolve(), source.PATCHES]
         digest = hashlib.sha256(repr(system).encode()).hexdigest()[:8]
         device = f"cuda{self.cuda.version}" if self.cuda else "cpu"
@@ -76,7 +76,8 @@ def build_wheel(target: Target) -> Path:
 def fetch_source(scratch: Path) -> Path:
     """Downloads the build tools and Horovod into `scratch`, and returns the patched source tree.
 
-    It goes through pip, which knows the user's mirror and proxy, and checks the hash before it runs setup.py."""
+    The download uses pip, which knows the user's mirror and proxy, and which checks the hash before it runs setup.py.
+    """
     environment = _with_tools(scratch)
     pip("install", "--target", str(scratch / "tools"), *_BUILD_TOOLS, environment=environment)
     requirement = scratch / "requirement.txt"
@@ -90,7 +91,8 @@ def _with_tools(scratch: Path) -> dict[str, str]:
     return {
         **{name: value for name, value in os.environ.items() if not name.startswith("HOROVOD_")},
         "PYTHONPATH": os.pathsep.join(filter(None, [str(scratch / "tools"), os.environ.get("PYTHONPATH")])),
-        "PIP_CONSTRAINT": "",  # pins are for the user's environment, and may contradict the build tools' own
+        # The user's version pins are for their environment, and may conflict with the build tools'.
+        "PIP_CONSTRAINT": "",
     }
 
 
@@ -116,7 +118,7 @@ def _require_compilers(mpi: Mpi) -> None:
 
 def _build_environment(target: Target, scratch: Path) -> dict[str, str]:
     tools = scratch / "tools"
-    # Horovod's CMake files split TensorFlow's path at spaces, so they get a path that has none.
+    # Horovod's CMake files split TensorFlow's path at spaces, so they are given a symlink whose path has no spaces.
     tensorflow = importlib.util.find_spec("tensorflow")
     assert tensorflow and tensorflow.origin
     (tools / "tensorflow").symlink_to(Path(tensorflow.origin).parent)
@@ -125,7 +127,7 @@ def _build_environment(target: Target, scratch: Path) -> dict[str, str]:
         "MAKEFLAGS": f"-j{compilers}",
         **_with_tools(scratch),
         "MPI_HOME": str(target.mpi.mpirun.parent.parent),
-        # From GCC 13 on, other headers no longer bring these in by accident.
+        # From GCC 13 on, other headers no longer include these two indirectly.
         "CXXFLAGS": f"-include cstdint -include stdexcept {os.environ.get('CXXFLAGS', '')}",
         "HOROVOD_CMAKE": str(tools / "cmake" / "data" / "bin" / "cmake"),
         **{f"HOROVOD_WITH_{part}": "1" for part in ("TENSORFLOW", "MPI", "GLOO")},

@@ -1,4 +1,4 @@
-"""Finds the CUDA 12 compiler that Horovod's NCCL build needs, and tells the build where things are."""
+"""Finds the CUDA 12 compiler that Horovod's NCCL build needs, and sets the build's paths to CUDA and NCCL."""
 
 import os
 import re
@@ -12,9 +12,10 @@ HOW_TO_GET_CUDA = (
     "Install NVIDIA's cuda-toolkit-12-9, or run `conda create -p DIR -c conda-forge cuda-version=12.9 cuda-nvcc-impl "
     "cuda-cudart-static` and set CUDA_HOME=DIR"
 )
-# V100 to H100. The last also goes in as PTX, which the driver compiles for newer GPUs.
+# These cover V100 to H100. The last is also included as PTX, which the driver compiles for newer GPUs.
 _COMPUTE_CAPABILITIES = "70,75,80,86,89,90"
-# glibc declares these from 2.41 on (rsqrt from 2.42) as noexcept, CUDA 12 declares them without, and nvcc stops.
+# From version 2.41 on (2.42 for rsqrt), glibc declares these functions as noexcept. CUDA 12 declares them without
+# noexcept, and nvcc fails on the mismatch.
 _CLASHING_FUNCTIONS = ("sinpi", "sinpif", "cospi", "cospif", "rsqrt", "rsqrtf")
 
 
@@ -25,7 +26,7 @@ class Cuda:
 
 
 def find_cuda() -> Cuda | None:
-    """TensorFlow's wheels are built for CUDA 12, so other releases are passed over."""
+    """Returns a CUDA 12 toolkit, or None. Other releases are skipped, as TensorFlow's wheels are built for CUDA 12."""
     homes = [Path(os.environ[name]) for name in ("HOROVOD_CUDA_HOME", "CUDA_HOME") if os.environ.get(name)]
     if on_path := shutil.which("nvcc"):
         homes.append(Path(on_path).parent.parent)
@@ -38,7 +39,7 @@ def find_cuda() -> Cuda | None:
 
 
 def nccl_build_variables(cuda: Cuda, scratch: Path) -> dict[str, str]:
-    """Horovod's settings for linking to the NCCL wheel that TensorFlow itself loads."""
+    """Returns the environment variables that make Horovod link to the NCCL wheel that TensorFlow itself loads."""
     wheel = Path(str(metadata.distribution("nvidia-nccl-cu12").locate_file("nvidia/nccl")))
     nccl = scratch / "nccl"
     (nccl / "lib").mkdir(parents=True)
@@ -54,13 +55,17 @@ def nccl_build_variables(cuda: Cuda, scratch: Path) -> dict[str, str]:
         "HOROVOD_BUILD_CUDA_CC_LIST": os.environ.get("HOROVOD_BUILD_CUDA_CC_LIST", _COMPUTE_CAPABILITIES),
         "HOROVOD_NCCL_HOME": str(nccl),
         "HOROVOD_NCCL_LINK": "SHARED",
-        # CMake records no run-time path for a folder on LIBRARY_PATH, and this one is about to be deleted.
+        # CMake records no run-time path for a folder on LIBRARY_PATH. That is wanted here, because this folder is
+        # deleted after the build.
         "LIBRARY_PATH": os.pathsep.join(filter(None, [str(nccl / "lib"), os.environ.get("LIBRARY_PATH")])),
     }
 
 
 def _glibc_shim(scratch: Path) -> Path:
-    """A folder of headers under which glibc's declarations get other names. Horovod calls none of these functions."""
+    """Writes a header that renames glibc's clashing declarations, and returns its include folder.
+
+    The renaming is safe because Horovod calls none of these functions.
+    """
     (folder := scratch / "glibc" / "bits").mkdir(parents=True)
     renamings = "".join(f"#define {name}(x) glibc_{name}(x)\n" for name in _CLASHING_FUNCTIONS)
     restorings = "".join(f"#undef {name}\n" for name in _CLASHING_FUNCTIONS)

@@ -8,7 +8,7 @@ _LISTING_SECONDS = 30
 
 
 def nvidia_gpu_count() -> int:
-    """How many GPUs this process may use."""
+    """Returns how many GPUs this process may use."""
     return len(own_gpus())
 
 
@@ -17,14 +17,16 @@ def own_gpus() -> list[str]:
 
 
 def gpu_models() -> str:
-    """Each kind of card on this host, with its driver; empty if this process may use none."""
+    """Returns each GPU model on this host with its driver version, or "" if this process may use no GPU."""
     rows = _nvidia_smi("--query-gpu=name,driver_version", "--format=csv,noheader") if own_gpus() else ""
     return "; ".join(sorted(set(rows.splitlines())))
 
 
 def visible_gpus(listing: str, visible_devices: str | None) -> list[str]:
-    """The UUIDs that CUDA_VISIBLE_DEVICES picks from the output of `nvidia-smi -L`. As in CUDA, a bad entry ends
-    the list."""
+    """Returns the UUIDs that CUDA_VISIBLE_DEVICES selects from the output of `nvidia-smi -L`.
+
+    As in CUDA, an invalid entry ends the list.
+    """
     installed = re.findall(r"^GPU \d+:.*UUID: ([^)]+)", listing, re.MULTILINE)
     if visible_devices is None:
         return installed

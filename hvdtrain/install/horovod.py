@@ -1,4 +1,4 @@
-"""Puts a working Horovod into this environment."""
+"""Installs a working Horovod into this environment."""
 
 import re
 import subprocess
@@ -16,7 +16,7 @@ from hvdtrain.install.mpi import find_mpi
 from hvdtrain.install.pip import pip
 from hvdtrain.terminal import say, warn
 
-# `horovodrun --check-build` can report a build that does not work; a real allreduce cannot.
+# The trial runs a real allreduce, because `horovodrun --check-build` can report success for a broken build.
 _TRIAL = """
 import sys
 from hvdtrain.cluster.loopback import keep_to_loopback
@@ -32,14 +32,17 @@ _TRIAL_SECONDS = 300
 
 
 def ensure_horovod(gpu: bool = False) -> None:
-    """Builds Horovod unless a fitting one is installed. NCCL is included with `gpu`, or where there are GPUs."""
+    """Builds and installs Horovod, unless a suitable build is already installed.
+
+    The build includes NCCL if `gpu` is true or the machine has GPUs.
+    """
     target = choose_target(gpu or None)
     if not is_installed(target):
         install(target)
 
 
 def choose_target(gpu: bool | None) -> Target:
-    """With `gpu` None, the machine decides."""
+    """Returns the target to build for. If `gpu` is None, it uses NCCL when the machine has GPUs and CUDA."""
     if (mpi := find_mpi()) is None:
         raise InputError(
             "Horovod needs MPI, and there is no mpirun on PATH. Load your cluster's MPI module, "
@@ -49,14 +52,17 @@ def choose_target(gpu: bool | None) -> Target:
 
 
 def is_installed(target: Target) -> bool:
-    """Our own builds carry their target in their version. Any other build has to pass a trial."""
+    """Returns whether a Horovod that suits `target` is installed.
+
+    hvdtrain's own builds have their target in their version label. Any other build must pass a trial allreduce.
+    """
     try:
         label = metadata.version("horovod").partition("+")[2]
     except metadata.PackageNotFoundError:
         return False
     if not label.startswith("tf"):
         return fault(target) is None
-    # An NCCL build also serves a machine without GPUs, such as a login node that shares the environment.
+    # An NCCL build also works on a machine without GPUs, such as a login node that shares the environment.
     return target.label in (label, re.sub(r"\.cuda\w+\.", ".cpu.", label))
 
 
@@ -66,14 +72,14 @@ def install(target: Target, rebuild: bool = False) -> None:
     wheel = (None if rebuild else cached_wheel(target)) or build_wheel(target)
     say(f"Installing {wheel}")
     pip("install", "--force-reinstall", "--no-deps", str(wheel))
-    pip("install", str(wheel))  # its requirements, without reinstalling those that are there
+    pip("install", str(wheel))  # adds the wheel's requirements, without reinstalling those already present
     if reason := fault(target):
         pip("uninstall", "--yes", "horovod")
         raise HvdtrainError(f"Horovod {source.VERSION} was built, but fails an allreduce:\n{reason}")
 
 
 def install_cuda_libraries() -> None:
-    """hvdtrain's `gpu` extra, for whichever way hvdtrain itself was installed."""
+    """Installs the requirements of hvdtrain's `gpu` extra, regardless of how hvdtrain itself was installed."""
     wanted = []
     for requirement in map(Requirement, metadata.requires("hvdtrain") or []):
         if requirement.marker and requirement.marker.evaluate({"extra": "gpu"}):
@@ -84,7 +90,7 @@ def install_cuda_libraries() -> None:
 
 
 def fault(target: Target) -> str | None:
-    """Why the installed Horovod does not work, if it does not."""
+    """Runs a trial allreduce with the installed Horovod. Returns why it failed, or None if it worked."""
     command = [sys.executable, "-c", _TRIAL, "gpu" if target.cuda else "cpu"]
     try:
         trial = subprocess.run(command, capture_output=True, errors="replace", timeout=_TRIAL_SECONDS)

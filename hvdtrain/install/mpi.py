@@ -49,7 +49,10 @@ def identify_mpi(mpirun: Path, banner: str) -> Mpi:
 
 
 def open_mpi_interfaces(framework: Literal["btl", "oob"]) -> dict[str, str]:
-    """The `include` and `exclude` lists for TCP, from the environment or the site's files. Empty without Open MPI."""
+    """Returns Open MPI's `include` and `exclude` lists of TCP interfaces, from the environment or the site's files.
+
+    Returns an empty dict if Open MPI is not installed.
+    """
     if (ompi_info := _find_program("ompi_info")) is None:
         return {}
     query = [ompi_info, "--param", framework, "tcp", "--level", "9", "--parsable"]
@@ -58,5 +61,5 @@ def open_mpi_interfaces(framework: Literal["btl", "oob"]) -> dict[str, str]:
 
 
 def _find_program(name: str) -> str | None:
-    """The environment's own MPI comes before PATH's, as it does for mpi4py."""
+    """Returns a program's path. Like mpi4py, it prefers the Python environment's own MPI to the MPI on PATH."""
     return shutil.which(name, path=os.pathsep.join([str(Path(sys.prefix) / "bin"), *os.get_exec_path()]))

@@ -1,4 +1,4 @@
-"""Runs this environment's pip. It is one of hvdtrain's requirements, so environments made by uv have it too."""
+"""Runs this environment's pip. hvdtrain requires pip, so environments made by uv have it too."""
 
 import subprocess
 import sys

@@ -19,14 +19,15 @@ class Patch:
 
 
 PATCHES = [
-    # This file holds the opt-in allreduce inside XLA, and uses internals that TensorFlow has removed.
+    # xla_mpi_ops.cc is left out. It holds the opt-in allreduce inside XLA, and uses internals that TensorFlow has
+    # removed.
     Patch(
         "horovod/tensorflow/CMakeLists.txt",
         'list(APPEND TF_SOURCES "${PROJECT_SOURCE_DIR}/horovod/tensorflow/xla_mpi_ops.cc")',
         # A relative path finds NCCL's wheel in whichever environment this build is installed.
         'set(CMAKE_BUILD_RPATH "$ORIGIN/../../nvidia/nccl/lib")',
     ),
-    # TensorFlow no longer exports this function; the stream's public handle is the same value.
+    # TensorFlow no longer exports this function. The stream's public handle has the same value.
     Patch(
         "horovod/tensorflow/mpi_ops.cc",
         "namespace stream_executor {\nnamespace gpu {\nGpuStreamHandle AsGpuStreamValue(Stream* stream);\n",
@@ -36,9 +37,9 @@ PATCHES = [
         "  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);\n"
         "}\n",
     ),
-    # The same header by its old name, which would now define the class twice.
+    # This includes the same header by its old name, which would now define the class twice.
     Patch("horovod/tensorflow/mpi_ops.cc", '#include "tensorflow/compiler/xla/stream_executor/stream.h"\n', ""),
-    # With asynchronous completion, nothing would ever ask NCCL for its errors.
+    # Without this patch, nothing checks NCCL for errors when asynchronous completion is on.
     Patch(
         "horovod/common/ops/gpu_operations.cc",
         "event = gpu_context->RecordEvent(current_stream);",
@@ -54,21 +55,22 @@ PATCHES = [
         "from distutils.spawn import find_executable",
         "from shutil import which as find_executable",
     ),
-    # Debug information and the targets for other frameworks take more than half of the time.
+    # Debug information and the targets for other frameworks would take more than half of the build time.
     Patch("setup.py", "else 'RelWithDebInfo'", "else 'Release'"),
     Patch("setup.py", "['--config', config]", "['--config', config, '--target', 'tensorflow']"),
-    # The build uses none of these, and setuptools would download them by itself.
+    # The build uses none of these requirements, and setuptools would download them by itself.
     Patch("setup.py", "setup_requires=require_list if is_build_action() else [],", ""),
 ]
 
 
 def unpack(archive: Path, folder: Path) -> Path:
-    """Returns the patched source tree, made inside `folder`."""
+    """Verifies the archive, unpacks it into `folder`, applies the patches, and returns the source tree."""
     found = hashlib.sha256(archive.read_bytes()).hexdigest()
     if found != SHA256:
         raise HvdtrainError(f"{archive}: is not Horovod {VERSION} as released: its SHA-256 is {found}, not {SHA256}.")
     with tarfile.open(archive) as tar:
-        tar.extraction_filter = getattr(tarfile, "data_filter", None)  # early patch releases of 3.10 and 3.11 lack it
+        # Early patch releases of Python 3.10 and 3.11 lack this filter.
+        tar.extraction_filter = getattr(tarfile, "data_filter", None)
         tar.extractall(folder)
     tree = folder / f"horovod-{VERSION}"
     for patch in PATCHES:
