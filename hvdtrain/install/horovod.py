@@ -34,7 +34,7 @@ _TRIAL_SECONDS = 300
 def ensure_horovod(gpu: bool = False) -> None:
     """Builds and installs Horovod, unless a suitable build is already installed.
 
-    The build includes NCCL if `gpu` is true or the machine has GPUs.
+    The build includes NCCL if `gpu` is true or the machine has GPUs, provided that CUDA 12's nvcc is there.
     """
     target = choose_target(gpu or None)
     if not is_installed(target):

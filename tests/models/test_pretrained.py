@@ -120,7 +120,7 @@ def test_an_earlier_run(tiny_data, tmp_path):
 
 
 def test_an_application_that_scales_its_own_input_is_not_normalised_twice(tiny_data):
-    normalisation = replica_for(small_table(model="MobileNetV3Small"), tiny_data).network.spec.normalisation
+    normalisation = replica_for(small_table(model="MobileNetV3Small"), tiny_data).learner.network.spec.normalisation
     assert (normalisation.mean, normalisation.std) == ((0, 0, 0), (1, 1, 1))
 
 

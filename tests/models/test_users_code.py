@@ -16,9 +16,9 @@ from hvdtrain import InputError
 from hvdtrain.models.fingerprint import check_model_unchanged, model_fingerprint
 from hvdtrain.models.registry import build_model
 from hvdtrain.models.spec import ModelSpec
-from hvdtrain.strategy import model_functions
+from hvdtrain.strategy import user_code
 from hvdtrain.strategy.loading import stored_table
-from hvdtrain.strategy.user_code import TRUSTED_CODE, lending, require_named_by_user
+from hvdtrain.strategy.user_code import TRUSTED_CODE, registering, require_named_by_user
 from tests import user_models
 from tests.jobs import ROOT, small_table
 
@@ -46,7 +46,7 @@ def home(tiny_data, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _another_program(monkeypatch):
-    monkeypatch.setattr(model_functions, "_trained", set())
+    monkeypatch.setattr(user_code, "_named_by_user", set())
 
 
 def write_code(folder, activation):
@@ -120,9 +120,9 @@ def network(first=halved, activation="relu", pool=layers.MaxPooling2D, rate=0.1,
 
 
 def check_edit(before, after, to_train):
-    with lending(before) as name:
+    with registering(before) as name:
         stored = json.loads(json.dumps(model_fingerprint(ModelSpec(name, ("a", "b")), (8, 8, 3))))
-    with lending(after) as name:
+    with registering(after) as name:
         check_model_unchanged(ModelSpec(name, ("a", "b")), stored, "run", to_train)
 
 
@@ -202,7 +202,7 @@ def build_compiled(loss, kind=user_models.without_dropout, loss_of_table="softma
         model.compile("adam", loss)
         return model
 
-    with lending(build) as name:
+    with registering(build) as name:
         return build_model(
             ModelSpec(name, ("a", "b"), (8, 8, 3)), table=stored_table(small_table(loss=loss_of_table, **keys))
         )

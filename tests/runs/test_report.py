@@ -71,7 +71,7 @@ def page_of(cli, tmp_path):
 
 
 def cells(table):
-    return [[cell.text for cell in row.find_all("td")] for row in table.tbody]
+    return [[cell.text for cell in row.find_all("td")] for row in table.tbody.find_all("tr")]
 
 
 def test_two_log_lines_still_give_the_cosine_and_the_phases(tmp_path):

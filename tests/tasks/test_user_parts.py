@@ -75,7 +75,8 @@ def test_each_part_takes_effect(train, tmp_path):
     plain = first_record("plain", {})
     task = first_record("task", TASK)
     assert task["loss"] == pytest.approx(plain["loss"] + 0.5 * task["distance"]) and task["distance"] > 0.5
-    assert first_record("loss", LOSS)["loss"] == pytest.approx(plain["loss"] + 0.75, abs=0.1)  # of four classes
+    # Poly-1 adds one minus the label's mean probability, which Jensen's inequality bounds.
+    assert 0.5 < first_record("loss", LOSS)["loss"] - plain["loss"] <= 1 - np.exp(-plain["loss"])
     assert first_record("augment", AUGMENT)["loss"] != plain["loss"]
 
 
@@ -128,7 +129,9 @@ def test_an_edited_part_does_not_resume_and_a_reformatted_one_does(train, write_
 def test_eval_runs_a_stored_metric_only_if_the_user_names_it(train, tmp_path):
     expected = train(SMALL | METRIC)["eval"]["worst_recall"]
     for trusted, wanted in (("", None), ("my_parts", expected)):
-        job = jobs.Job(["eval", "run", "--json"], cwd=tmp_path, env={"HVDTRAIN_TRUSTED_CODE": trusted})
+        job = jobs.Job(
+            ["eval", "run", "--json"], cwd=tmp_path, env={"HVDTRAIN_TRUSTED_CODE": f"tests.user_models,{trusted}"}
+        )
         job.finish()
         found = re.search(r'"worst_recall": ([\d.]+)', job.output)
         assert (found and float(found[1])) == wanted

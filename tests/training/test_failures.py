@@ -107,7 +107,7 @@ def test_a_scale_that_always_overflows_stops_with_advice(tiny_data, tmp_path):
 def test_a_lasting_nan_stops_with_advice(tiny_data, tmp_path):
     table = small_table(ranks=1)
     table["phases"][1]["lr"] = 1e30
-    with pytest.raises(hvdtrain.HvdtrainError, match="Lower the rate"):
+    with pytest.raises(hvdtrain.HvdtrainError, match="Lower the learning rate"):
         hvdtrain.train(write_table(tmp_path, table), data_dir=tiny_data, log_dir=tmp_path / "run")
     assert checkpoint(tmp_path / "run").state.step <= 60
 

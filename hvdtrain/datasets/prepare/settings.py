@@ -37,7 +37,7 @@ class SourceOptions:
     train: Path | None = _source(None, path, "PATH", "the training folder, archive or list, in place of SOURCE")
     validation: Path | None = _source(None, path, "PATH", "the validation folder, archive or list")
     layout: str | None = _source(
-        None, OneOf(*LAYOUTS), "NAME", "one of %(choices)s (default: recognised from the files)"
+        None, OneOf(*LAYOUTS), None, "how the source is laid out (default: recognised from the files)"
     )
     label_base: int | None = _source(None, OneOf(0, 1), None, "the stored label of the first class")
     path_column: str | None = _source(
