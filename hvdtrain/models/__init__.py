@@ -1,1 +1,1 @@
-"""Architectures, made of stock Keras layers only, and pretrained weights for them."""
+"""Model architectures, which use only stock Keras layers, and the loading of pretrained weights for them."""

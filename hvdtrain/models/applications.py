@@ -1,4 +1,4 @@
-"""The models of `keras.applications`."""
+"""Builds the models of `keras.applications`, and finds their input size and normalisation."""
 
 import inspect
 import sys
@@ -10,9 +10,10 @@ import numpy as np
 from hvdtrain.errors import InputError
 from hvdtrain.models.spec import ModelSpec, Normalisation
 
-# VGG flattens its last feature map, and NASNet wires its cells by comparing the maps' sizes.
+# These models need a fixed image size: VGG flattens its last feature map, and NASNet connects its cells by comparing
+# the sizes of feature maps.
 _FIXED_SIZE_FAMILIES = ("VGG", "NASNet")
-# The sides that ImageNet's weights were trained for, where that is not 224.
+# The image size that each model's ImageNet weights were trained at, where it is not 224.
 _SIDES = {
     **dict.fromkeys(("InceptionV3", "InceptionResNetV2", "Xception"), 299),
     **{f"EfficientNetB{number}": side for number, side in enumerate((240, 260, 300, 380, 456, 528, 600), 1)},
@@ -42,7 +43,8 @@ def application(spec: ModelSpec, **changes: Any) -> keras.Model:
             "Give every phase and eval the same image_size, or choose another model."
         )
     if serialised := [key for key, value in spec.options.items() if isinstance(value, dict)]:
-        # Keras would import and call the object that such a value describes, and a downloaded run may have written it.
+        # Keras would import and call the object that a mapping describes. That is unsafe, because the options may come
+        # from a downloaded run.
         raise InputError(f"model {spec.name}: model_options.{serialised[0]} is a mapping. Give a name or a number.")
     images = keras.Input(spec.input_shape if is_fixed else (None, None, 3), name="images")
     arguments = {"weights": None, "classes": spec.classes, "classifier_activation": None} | spec.options | changes
@@ -53,7 +55,9 @@ def application(spec: ModelSpec, **changes: Any) -> keras.Model:
 
 
 def application_normalisation(name: str) -> Normalisation:
-    """Every family's `preprocess_input` is affine: black and the three primaries reveal it."""
+    """Returns the mean, standard deviation and channel order that the model's `preprocess_input` applies.
+
+    Every family's `preprocess_input` is affine, so its outputs for black and the three primary colours determine it."""
     preprocess = sys.modules[getattr(keras.applications, name).__module__].preprocess_input
     pixels = np.vstack([np.zeros(3), 255 * np.eye(3)]).astype(np.float32)
     outputs = np.asarray(preprocess(pixels.reshape(4, 1, 1, 3)), dtype=float).reshape(4, 3)

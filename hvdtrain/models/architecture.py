@@ -1,4 +1,4 @@
-"""A family of models whose fields are the table's `model_options`."""
+"""The base class for a family of models. A subclass's fields are the table's `model_options`."""
 
 from abc import abstractmethod
 from typing import Self
@@ -17,7 +17,7 @@ class Architecture(Section):
 
     @property
     def smallest_side(self) -> int:
-        """Of an image."""
+        """The smallest image height or width that the model accepts."""
         return 1
 
     def __call__(self, spec: ModelSpec) -> keras.Model:

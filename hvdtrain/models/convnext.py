@@ -18,8 +18,8 @@ class ConvNeXt(Architecture):
     depths: Annotated[tuple[Annotated[v.Count, Field(le=256)], ...], Field(min_length=1, max_length=8)]
     widths: tuple[v.Side, ...]
     patch: v.Side = 4
-    layer_scale: v.OrNothing[v.Positive] = 1e-6  # its first value
-    head_epsilon: v.Positive = _EPSILON  # transformers gives the last norm its own
+    layer_scale: v.OrNothing[v.Positive] = 1e-6  # the initial value of the layer scale
+    head_epsilon: v.Positive = _EPSILON  # transformers uses a separate epsilon for the last norm
 
     @model_validator(mode="after")
     def _has_a_width_for_each_stage(self) -> Self:
@@ -35,7 +35,8 @@ class ConvNeXt(Architecture):
         images = keras.Input((None, None, 3), name="images")
         x = _norm(_patches(images, self.widths[0], self.patch, "stem_conv"), "stem_norm")
         for stage, (depth, width) in enumerate(zip(self.depths, self.widths, strict=True), 1):
-            if stage > 1:  # counted with the stage's first block, as timm's rate decay does
+            # Downsampling is named as part of the stage's first block, as in timm's layer-wise learning rate decay.
+            if stage > 1:
                 name = f"stage{stage}_block1_downsample"
                 x = _patches(_norm(x, f"{name}_norm"), width, 2, f"{name}_conv")
             for block in range(1, depth + 1):

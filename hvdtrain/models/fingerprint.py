@@ -1,7 +1,8 @@
-"""Notices that a user's model function has been edited since a run began.
+"""Detects that a user's model function has been edited since a run began.
 
-Its source would say too much and too little: a comment changes nothing, and a helper in another module may change all.
-So the model is given fixed weights and a fixed input, and a run keeps two numbers for each layer's output."""
+Comparing source code would be unreliable: an edited comment changes nothing, while a helper in another module may
+change everything. So the model is run with fixed weights on a fixed input, and the run stores two numbers for each
+layer's output."""
 
 import functools
 import zlib
@@ -20,14 +21,16 @@ from hvdtrain.models.spec import ModelSpec
 from hvdtrain.models.tensors import named_variables, walk
 
 Fingerprint = dict[str, Any]
-_Measures = dict[str, list[float]]  # the first number of each is its size
+_Measures = dict[str, list[float]]  # the first number of each list is the magnitude of what was measured
 
-_TOLERANCE = 1e-3  # of an output's size: far above what another CPU or library version rounds differently
-_SCALE = 3  # of inputs and biases: reaches the range where activations such as ReLU and ReLU6 differ
+_TOLERANCE = 1e-3  # relative to an output's magnitude; far above rounding differences between CPUs or library versions
+_SCALE = 3  # scales inputs and biases into the range where activations such as ReLU and ReLU6 differ
 
 
 def model_fingerprint(spec: ModelSpec, sample_shape: tuple[int, ...]) -> Fingerprint:
-    """Leaves out what is not the same twice, as after a layer that draws random numbers even in evaluation."""
+    """Returns the model's fingerprint, for a run to store.
+
+    Values that differ between two calls are left out, such as those after a layer that is random even in evaluation."""
     with _with_fixed_weights(spec, sample_shape) as model:
         first = _measure(model, sample_shape)
         second = _measure(model, sample_shape)
@@ -39,7 +42,9 @@ def model_fingerprint(spec: ModelSpec, sample_shape: tuple[int, ...]) -> Fingerp
 
 
 def check_model_unchanged(spec: ModelSpec, stored: Fingerprint | None, run: object, to_train: bool = False) -> None:
-    """Refuses a function that computes something else than it did. Runs of release 0.1 stored no fingerprint."""
+    """Raises InputError if the model function no longer matches the stored fingerprint.
+
+    Runs of release 0.1 stored no fingerprint, so they are not checked."""
     if stored is None:
         return
     sample_shape = tuple(stored["sample_shape"])
@@ -56,9 +61,9 @@ def check_model_unchanged(spec: ModelSpec, stored: Fingerprint | None, run: obje
 
 @contextmanager
 def _with_fixed_weights(spec: ModelSpec, sample_shape: tuple[int, ...]) -> Iterator[keras.Model]:
-    """Builds the model on the CPU, since a GPU rounds products to ten bits.
+    """Yields the model with fixed weights. It is built on the CPU, because a GPU rounds products to ten bits.
 
-    Its own weights are put back afterwards: the function may use layers that the user still holds."""
+    The original weights are restored afterwards, because the function may use layers that the user still holds."""
     with tf.device("/CPU:0"):
         model = build_model(replace(spec, input_shape=sample_shape))
         own = model.get_weights()
@@ -72,7 +77,7 @@ def _with_fixed_weights(spec: ModelSpec, sample_shape: tuple[int, ...]) -> Itera
 
 
 def _measure(model: keras.Model, sample_shape: tuple[int, ...]) -> dict[str, _Measures]:
-    """Runs the model once, and notes what each layer with weights returns."""
+    """Runs the model once, and records a summary of the output of each layer that has weights."""
     outputs: _Measures = {}
 
     def watched(path: str, call: Callable[..., Any]) -> Callable[..., Any]:
@@ -95,7 +100,7 @@ def _measure(model: keras.Model, sample_shape: tuple[int, ...]) -> dict[str, _Me
 
 
 def _training_measures(model: keras.Model) -> _Measures:
-    """What only training would show."""
+    """Returns a summary of the settings that affect only training, and so do not show in the outputs."""
 
     def total(attribute: str) -> float:
         return sum(value for _, layer in walk(model) if isinstance(value := getattr(layer, attribute, 0), float))
@@ -109,14 +114,19 @@ def _training_measures(model: keras.Model) -> _Measures:
 
 
 def _summary(output: tf.Tensor) -> list[float]:
-    """Its root mean square, and a projection of about that size which also depends on where each value is."""
+    """Returns the output's root mean square, and a random projection that also depends on each value's position.
+
+    The two numbers have about the same magnitude."""
     values = np.asarray(output, np.float64).ravel()
     projection = values @ _fixed_noise("projection", values.shape) / np.sqrt(values.size)
     return [float(np.sqrt(np.mean(values**2))), float(projection)]
 
 
 def _fixed_weight(name: str, shape: tuple[int, ...]) -> np.ndarray:
-    """Kernels keep their input's size, so that rounding errors do not grow. Scales and variances are near 1."""
+    """Returns a reproducible value for a weight.
+
+    Kernels preserve the magnitude of their input, so that rounding errors do not grow. Scales and variances are near
+    1."""
     noise = _fixed_noise(name, shape)
     if len(shape) > 1:
         return noise / np.sqrt(np.prod(shape[:-1]))
@@ -124,5 +134,5 @@ def _fixed_weight(name: str, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _fixed_noise(name: str, shape: tuple[int, ...]) -> np.ndarray:
-    """Uniform, with variance 1. NumPy promises that RandomState's numbers never change."""
+    """Returns uniform noise with variance 1, seeded by `name`. NumPy guarantees that RandomState's output is stable."""
     return np.random.RandomState(zlib.crc32(name.encode())).uniform(-(3**0.5), 3**0.5, shape).astype(np.float32)

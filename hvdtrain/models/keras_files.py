@@ -1,4 +1,4 @@
-"""`.keras` files that take 0-255 RGB pixels and load without hvdtrain."""
+"""Writes `.keras` files that take 0-255 RGB pixels and can be loaded without hvdtrain."""
 
 import json
 from pathlib import Path
@@ -12,7 +12,7 @@ from hvdtrain.models.tensors import assign
 
 
 class Standalone:
-    """A float32 model with its normalisation in front."""
+    """A float32 copy of a trained model that normalises its own inputs."""
 
     def __init__(self, trained: Pretrained) -> None:
         self._spec = trained.spec
@@ -30,7 +30,7 @@ class Standalone:
         if self.features:
             self.features.save(folder / "features.keras")
         names = self._spec.class_names
-        lines = (" ".join(name.splitlines()) + "\n" for name in names)  # a line's number is its class's label
+        lines = (" ".join(name.splitlines()) + "\n" for name in names)  # line n holds the name of label n
         (folder / "class_names.txt").write_text("".join(lines), "utf-8", "replace")
         classes = [{"name": name, "display_name": display_name(name)} for name in names]
         (folder / "classes.json").write_text(json.dumps(classes, indent=1))

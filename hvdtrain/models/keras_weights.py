@@ -1,5 +1,6 @@
-"""Reads Keras's ImageNet weights, and `.weights.h5`, `.h5` and `.keras` files. Only their arrays are read: the
-model that a file describes is never deserialised, since it may hold code."""
+"""Reads Keras's ImageNet weights, and `.weights.h5`, `.h5` and `.keras` files.
+
+Only the arrays are read. The model that a file describes is never deserialised, because it may contain code."""
 
 import re
 import zipfile
@@ -43,7 +44,7 @@ def read_keras_weights(source: str, target: ModelSpec) -> tuple[ModelSpec, dict[
         size = size if is_of_fixed_size(target.name) else (side, side)
     tensors = tensors_of(model)
     if any(re.search(r"(^|/)normalization[^/]*/mean$", name) for name in tensors):
-        # Such a layer computes with a copy of its statistics, which our tensors would not reach.
+        # A Normalization layer computes with a copy of its statistics, so assigning our tensors would not affect it.
         raise InputError(
             f"pretrained {source}: {target.name} keeps its input statistics in a Normalization layer, which "
             "hvdtrain cannot restore. Choose another model, such as EfficientNetV2S."
@@ -68,7 +69,9 @@ def _downloaded(target: ModelSpec) -> tuple[ModelSpec, keras.Model]:
 
 
 def _from_file(source: str, target: ModelSpec) -> tuple[ModelSpec, keras.Model]:
-    """Keras passes over the arrays that a model has no place for, so the shapes of all are compared first."""
+    """Loads a weights file into the first candidate model that it fits, and returns that model with its spec.
+
+    Keras silently skips arrays that the model does not use, so the shapes of all arrays are compared first."""
     path = user_path(source)
     if not path.is_file():
         raise InputError(f"pretrained {source}: there is no such file.")
@@ -93,7 +96,9 @@ def _from_file(source: str, target: ModelSpec) -> tuple[ModelSpec, keras.Model]:
 
 
 def _candidates(target: ModelSpec, stored: _Shapes) -> Iterator[tuple[ModelSpec, keras.Model]]:
-    """A file does not describe its head: it may be ImageNet's, the table's, one of other classes, or left out."""
+    """Yields the model with each head that the file might have, because a weights file does not describe its head.
+
+    The file may have ImageNet's head, the table's head, a head for other classes, or no head."""
     imagenet = _with_classes(target, imagenet_synsets())
     model = build_model(imagenet)
     yield imagenet, model

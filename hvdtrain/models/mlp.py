@@ -1,4 +1,4 @@
-"""Ten ReLU units and one logit, for synthetic vectors."""
+"""A tiny model for synthetic vectors: ten ReLU units and one logit."""
 
 import keras
 

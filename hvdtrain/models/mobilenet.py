@@ -11,7 +11,7 @@ from hvdtrain.models.residual import classifier, join
 from hvdtrain.models.spec import ModelSpec
 from hvdtrain.strategy import values as v
 
-# Each stage's expansion, channels, blocks and first stride: table 2 of the paper.
+# Each stage's expansion factor, channels, number of blocks and first stride, from table 2 of the paper.
 STAGES = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1))
 
 
@@ -39,7 +39,7 @@ class MobileNetV2(Architecture):
         return join(x, branch, None, name) if stride == 1 and x.shape[-1] == channels else branch
 
     def _conv_bn(self, x: KerasTensor, filters: int | None, size: int, stride: int, name: str) -> KerasTensor:
-        """Depthwise, without `filters`."""
+        """Applies a convolution and batch norm. The convolution is depthwise if `filters` is None."""
         shared = {"strides": stride, "padding": "same", "use_bias": False, "name": f"{name}_conv"}
         if stride > 1 and not self.tf_padding:
             x = layers.ZeroPadding2D(size // 2, name=f"{name}_pad")(x)
@@ -52,7 +52,7 @@ class MobileNetV2(Architecture):
         return layers.BatchNormalization(momentum=0.9, epsilon=1e-5, name=f"{name}_bn")(x)
 
     def _channels(self, at_full_width: int) -> int:
-        """The nearest multiple of 8 that is no more than a tenth too small."""
+        """Returns the channel count times `alpha`, rounded to a multiple of 8 but never down by more than a tenth."""
         wanted = at_full_width * self.alpha
         nearest = max(8, int(wanted + 4) // 8 * 8)
         return nearest if nearest >= 0.9 * wanted else nearest + 8

@@ -1,4 +1,4 @@
-"""Pretrained weights from any source, under our tensor names and with the preprocessing they were trained with."""
+"""Loads pretrained weights from any source, with our tensor names and the preprocessing they were trained with."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -32,7 +32,7 @@ class Pretrained:
     tensors: dict[str, np.ndarray]
     view: View
     precision: str = "fp32"
-    fingerprint: dict[str, Any] | None = None  # of the user's model function, when a run began
+    fingerprint: dict[str, Any] | None = None  # the fingerprint of the user's model function when the run began
 
 
 def from_checkpoint(checkpoint: Checkpoint, source: str) -> Pretrained:
@@ -43,9 +43,10 @@ def from_checkpoint(checkpoint: Checkpoint, source: str) -> Pretrained:
 
 
 def load_pretrained(source: str, target: ModelSpec | None = None) -> Pretrained:
-    """Keras's weight files do not say which model they are for, so those need a `target`.
+    """Loads pretrained weights from a run, a weights file, Keras or the Hugging Face Hub.
 
-    Without one the weights choose the model, which must then not be a function that only they name."""
+    Keras's weight files do not say which model they are for, so they need a `target`. Without a `target`, the weights
+    determine the model. If that model is a user's function, the user must have named it as trusted code."""
     path = user_path(source)
     if is_keras_source(source):
         if target is None:
@@ -63,7 +64,9 @@ def load_pretrained(source: str, target: ModelSpec | None = None) -> Pretrained:
 
 
 def spec_for_weights(wanted: ModelSpec, pretrained: Pretrained) -> ModelSpec:
-    """`wanted`, with what the weights need of it. Its own options win."""
+    """Returns `wanted` with the architecture and normalisation that the weights need.
+
+    Options that are set in `wanted` take precedence over those of the weights."""
     old = pretrained.spec
     is_left_open = wanted.name == FROM_WEIGHTS or (wanted.name, old.name) == ("MobileNetV2", "mobilenet_v2")
     if is_left_open or (wanted.name == old.name and (old.name in ARCHITECTURES or not wanted.options)):
@@ -77,7 +80,9 @@ def spec_for_weights(wanted: ModelSpec, pretrained: Pretrained) -> ModelSpec:
 
 
 def transplant(pretrained: Pretrained, model: keras.Model, spec: ModelSpec) -> dict[str, np.ndarray]:
-    """The model's tensors, all from `pretrained` but for a head that has to be new."""
+    """Returns the model's tensors with their values taken from `pretrained`.
+
+    If the pretrained head does not fit the new classes, the head keeps its freshly initialised values."""
     own = tensors_of(model)
     old = pretrained.spec
     (head_path, head) = head_of(model)
@@ -101,7 +106,7 @@ def transplant(pretrained: Pretrained, model: keras.Model, spec: ModelSpec) -> d
 
 
 def _order_of_outputs(old: ModelSpec, new: ModelSpec, head: keras.Layer) -> list[int] | None:
-    """The old head's output for each new class; None if that head is of no use."""
+    """Returns the index of the old head's output for each new class, or None if the old head cannot be reused."""
     if old.classes != new.classes:
         return None
     try:

@@ -1,4 +1,4 @@
-"""From a table's `model` to a Keras model that returns logits."""
+"""Builds the Keras model that a table's `model` names. Every model returns logits."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -30,13 +30,16 @@ _POLICIES = {"fp32": "float32", "fp16": "mixed_float16", "bf16": "mixed_bfloat16
 def build_model(
     spec: ModelSpec, precision: str = "fp32", seed: int | None = None, table: Table | None = None
 ) -> keras.Model:
-    """`table` is that of a new run, whose loss a user's model must not contradict."""
+    """Builds the model and checks its input and output.
+
+    Pass `table` for a new run, to check that a user's model does not ask for a different loss than the table."""
     spec = replace(spec, name=canonical_name(spec.name))
     if spec.blur_pool and spec.name not in RESNETS:
         raise InputError(f"blur_pool applies to hvdtrain's own ResNets, not to {spec.name}.")
     if spec.options and spec.name in MODELS and spec.name not in ARCHITECTURES:
         raise InputError(f"model {spec.name} takes no model_options.")
-    if seed is not None:  # seeding also empties TensorFlow's kernel cache, under a step that may be running
+    # Seeding is optional because it also clears TensorFlow's kernel cache, which a running step may be using.
+    if seed is not None:
         keras.utils.set_random_seed(seed % 2**32)
     previous_policy = keras.config.dtype_policy()
     keras.config.set_dtype_policy(_POLICIES[precision])
@@ -63,7 +66,7 @@ def check_image_sizes(spec: ModelSpec, sizes: Iterable[tuple[int, int]]) -> None
 
 
 def features_of(model: keras.Model) -> keras.KerasTensor | None:
-    """What the classifier sees, as a vector; None if the model hides it."""
+    """Returns the classifier's input as a feature vector, or None if the model does not expose it."""
     _, head = head_of(model)
     if head not in model.layers or not getattr(model, "inputs", None):
         return None

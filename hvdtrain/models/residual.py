@@ -1,4 +1,4 @@
-"""Parts that our architectures share, made of stock layers only."""
+"""Building blocks that our architectures share. They use only stock Keras layers."""
 
 import keras
 from keras import KerasTensor, layers, ops
@@ -10,12 +10,14 @@ _STDDEV = 0.02
 
 
 def drop_path(branch: KerasTensor, name: str) -> KerasTensor:
-    """Does nothing by itself. The trainer gives it each phase's rate."""
+    """Adds a placeholder layer for stochastic depth. It does nothing until the trainer gives it each phase's rate."""
     return layers.Dropout(0.0, name=name + DROP_PATH_SUFFIX)(branch)
 
 
 def classifier(features: KerasTensor, classes: int, stddev: float = _STDDEV) -> KerasTensor:
-    """Weights that come without a head have no classes, and give their features."""
+    """Adds dropout and the classification head.
+
+    Pretrained weights without a head have no classes. In that case the features are returned unchanged."""
     if not classes:
         return features
     head = layers.Dense(classes, kernel_initializer=normal(stddev), name="head")
@@ -23,12 +25,14 @@ def classifier(features: KerasTensor, classes: int, stddev: float = _STDDEV) -> 
 
 
 def learned_vector(ones: KerasTensor, width: int, initializer: keras.Initializer, name: str) -> KerasTensor:
-    """Keras has no layer that is only a weight, but a Dense layer on a 1 is one."""
+    """Returns a trainable vector, made by applying a Dense layer to a 1. Keras has no layer that is only a weight."""
     return layers.Dense(width, use_bias=False, kernel_initializer=initializer, name=name)(ones)
 
 
 def join(x: KerasTensor, branch: KerasTensor, layer_scale: float | None, name: str) -> KerasTensor:
-    """`layer_scale` is the first value of a learned factor for each channel (Touvron et al. 2021)."""
+    """Adds a residual branch to `x`, after layer scale and stochastic depth.
+
+    `layer_scale` is the initial value of a learned factor for each channel (Touvron et al. 2021)."""
     if layer_scale:
         one = ops.ones_like(branch[(slice(1),) * branch.ndim])
         initializer = keras.initializers.Constant(layer_scale)
@@ -45,5 +49,7 @@ def dense(x: KerasTensor, units: int, name: str, activation: str | None = None) 
 
 
 def normal(stddev: float = _STDDEV) -> keras.Initializer:
-    """timm's "truncated" normal is cut at 2, a hundred deviations out. Each use needs its own, for its own seed."""
+    """Returns a normal initializer. Call this once for each layer, so that each layer gets its own seed.
+
+    This matches timm's "truncated" normal, whose cut-off at 2 is a hundred standard deviations from the mean."""
     return keras.initializers.RandomNormal(stddev=stddev)

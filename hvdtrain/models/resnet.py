@@ -1,4 +1,4 @@
-"""ResNet v1.5 (the stride is on the 3x3), padded as in PyTorch so that its pretrained weights fit."""
+"""ResNet v1.5, which has the stride on the 3x3 convolution. It pads as PyTorch does, so that PyTorch's weights fit."""
 
 from dataclasses import dataclass
 
@@ -85,7 +85,7 @@ def _batch_norm(x: KerasTensor, name: str, gamma: str = "ones") -> KerasTensor:
 
 
 def _blur_pool(x: KerasTensor, name: str) -> KerasTensor:
-    """Halves the size behind a binomial low-pass filter (Zhang 2019)."""
+    """Applies a binomial low-pass filter and halves the height and width (Zhang 2019)."""
     blur = layers.DepthwiseConv2D(3, 2, use_bias=False, trainable=False, name=name + BLUR_SUFFIX)
     blurred = blur(layers.ZeroPadding2D(1, name=f"{name}_blur_pad")(x))
     blur.set_weights([np.broadcast_to(np.outer([1, 2, 1], [1, 2, 1])[..., None, None] / 16, blur.kernel.shape)])

@@ -1,4 +1,4 @@
-"""Everything needed to build a run's model again and to feed it."""
+"""The model's specification: everything needed to rebuild a run's model and to prepare its inputs."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Normalisation:
-    """On 0-255 RGB pixels. With `bgr`, the channels are reversed afterwards."""
+    """The mean and standard deviation of 0-255 RGB pixels. With `bgr`, the channels are reversed after normalising."""
 
     mean: tuple[float, ...] = (121, 115, 100)
     std: tuple[float, ...] = (70, 68, 71)
@@ -17,16 +17,16 @@ class Normalisation:
 class ModelSpec:
     name: str
     class_names: tuple[str, ...]
-    input_shape: tuple[int | None, ...] = (None, None, 3)  # of a sample; a side is None where the table varies it
+    input_shape: tuple[int | None, ...] = (None, None, 3)  # one sample; a side is None if it varies in the table
     normalisation: Normalisation = Normalisation()
     options: dict[str, Any] = field(default_factory=dict)
     embedding: int | None = None
     blur_pool: bool = False
     bn_momentum: float | None = None
     bn_epsilon: float | None = None
-    multi_label: bool = False  # each output is a yes or no of its own, and labels are rows of 0 and 1
-    white: int | None = None  # of the training images, where they had more than 8 bits
-    resizes_for_teacher: bool = False  # runs of release 0.1 showed their teacher the student's size
+    multi_label: bool = False  # each output is an independent yes or no, and labels are rows of 0 and 1
+    white: int | None = None  # the pixel value of white in the training images, if they had more than 8 bits
+    resizes_for_teacher: bool = False  # False in runs of release 0.1, whose teacher got the student's image size
 
     @property
     def classes(self) -> int:

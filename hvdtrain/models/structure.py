@@ -1,4 +1,4 @@
-"""What the trainer may know of a model's insides. It reads them from the names that our architectures share."""
+"""Finds a model's blocks, residual branches and kernels from the layer names that our architectures share."""
 
 import re
 
@@ -12,8 +12,10 @@ _NO_KERNEL = re.compile(rf"(bias|gamma|beta)[^/]*$|{LAYER_SCALE_SUFFIX}|(class|c
 
 
 def block_numbers(model: keras.Model) -> dict[str, int]:
-    """For each name of `named_variables`, its group in timm's layer-wise rate decay: 0 in the stem, 1 to L in the
-    blocks, L between them and the pooling, and L + 1 in the head. Empty unless the layers are named as ours are."""
+    """Returns each variable's group in timm's layer-wise learning rate decay, by its name in `named_variables`.
+
+    The group is 0 in the stem, 1 to L in the blocks, L between the last block and the pooling, and L + 1 in the head.
+    The result is empty unless the layers follow our naming scheme."""
     blocks = _blocks(model)
     others = {"stem_": 0, "final_": len(blocks), "embedding/": len(blocks) + 1, "head": len(blocks) + 1}
     prefixes = {f"{block}_": number for number, block in enumerate(blocks, 1)} | others
@@ -23,14 +25,16 @@ def block_numbers(model: keras.Model) -> dict[str, int]:
 
 
 def drop_path_layers(model: keras.Model) -> list[tuple[keras.Layer, float]]:
-    """The end of each residual branch, with the depth of its block: 0 for the first, and 1 for the last."""
+    """Returns the drop-path layer of each residual branch, with its block's depth from 0 (first) to 1 (last)."""
     blocks = _blocks(model)
     ends = [(layer, _BLOCK.match(path)) for path, layer in walk(model) if path.endswith(DROP_PATH_SUFFIX + "/")]
     return [(layer, blocks.index(block[0]) / max(len(blocks) - 1, 1)) for layer, block in ends if block]
 
 
 def is_kernel(name: str, variable: keras.Variable) -> bool:
-    """A matrix or a convolution's kernel: no bias, norm, layer scale, class token or position embedding."""
+    """Returns whether the variable is a weight matrix or a convolution kernel.
+
+    Biases, norm weights, layer scales, class tokens and position embeddings are not kernels."""
     return len(variable.shape) >= 2 and not _NO_KERNEL.search(name)
 
 

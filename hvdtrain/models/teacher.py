@@ -1,4 +1,4 @@
-"""A frozen model to distil from."""
+"""Loads the frozen teacher model for distillation."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,17 +18,19 @@ from hvdtrain.strategy.user_code import require_named_by_user
 
 
 class Teacher(NamedTuple):
-    model: keras.Model  # from images, normalised as `spec` says, to a logit for each of the student's classes
+    model: keras.Model  # maps images, normalised as `spec` says, to a logit for each of the student's classes
     spec: ModelSpec
-    outputs: list[int]  # its own class for each of the student's
-    image_size: tuple[int, int] | None  # what the student's crops are scaled to; None leaves them as they are
+    outputs: list[int]  # the teacher's class index for each of the student's classes
+    image_size: tuple[int, int] | None  # the size that the student's crops are resized to; None keeps their size
 
 
 def load_teacher(source: str, student: ModelSpec, cluster: Cluster, precision: str) -> Teacher:
-    """`source` is anything that `pretrained` takes. Every rank calls this, and only the first reads it."""
+    """Loads the teacher from `source`, which is anything that `pretrained` accepts.
+
+    Every rank must call this. Rank 0 reads the weights and broadcasts them."""
     found = cluster.broadcast(_read_teacher(source, student) if cluster.rank == 0 else None)
     assert found is not None
-    # Runs that began without this check, which are those that do not resize, still resume.
+    # Runs without `resizes_for_teacher` began without this check. They are exempt, so that they can still resume.
     if student.multi_label and not found.spec.multi_label and student.resizes_for_teacher:
         raise InputError(
             f"teacher {source}: gives each image one class, so its logits are no yes or no for each label of this "

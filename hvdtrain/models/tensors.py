@@ -11,8 +11,10 @@ from hvdtrain.errors import InputError
 
 
 def walk(layer: keras.Layer, prefix: str = "") -> Iterator[tuple[str, keras.Layer]]:
-    """Each layer with its path. A name that Keras made up depends on what else the process has built, so such a
-    layer is numbered within its parent."""
+    """Yields each layer with its path.
+
+    A name that Keras generated depends on what else the process has built. A layer with such a name is numbered within
+    its parent instead."""
     yield prefix, layer
     seen: Counter[str] = Counter()
     for child in _children(layer):
@@ -43,7 +45,7 @@ def tensors_of(model: keras.Model) -> dict[str, np.ndarray]:
 
 
 def head_of(model: keras.Model) -> tuple[str, keras.Layer]:
-    """The last layer with weights: the classifier."""
+    """Returns the path and the layer of the classifier, which is the last layer with weights."""
     return [(path, layer) for path, layer in walk(model) if layer.weights][-1]
 
 

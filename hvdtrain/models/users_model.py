@@ -1,4 +1,4 @@
-"""The model that a user's `module:function` returns."""
+"""Builds and checks the model that a user's `module:function` returns."""
 
 import inspect
 from contextlib import suppress
@@ -39,16 +39,18 @@ def _call_function(spec: ModelSpec) -> keras.Model:
 
 
 def _allow_python_control_flow(model: keras.Model) -> None:
-    """A user's layers may branch on tensors, as `fit` allows. AutoGraph is slow, so it rewrites only those."""
+    """Applies AutoGraph to the user's layers, so that they can branch on tensors as they can under Keras's `fit`.
+
+    AutoGraph is slow, so stock Keras layers are not converted."""
     for _, layer in walk(model):
         call = type(layer).call
         if not call.__module__.startswith("keras."):
-            with suppress(Exception):  # without its source, it runs as written
+            with suppress(Exception):  # if the source is unavailable, the layer runs unconverted
                 layer.call = MethodType(tf.autograph.to_graph(call), layer)
 
 
 def _check_loss(model: keras.Model, spec: ModelSpec, table: Table, has_one_logit: bool) -> None:
-    """Refuses a model that asks for another loss than the table's, which is the one that the trainer minimises."""
+    """Raises InputError if the model asks for a different loss than the table's, which the trainer always uses."""
     for method in ("compute_loss", "train_step"):
         if not getattr(type(model), method).__module__.startswith("keras."):
             raise InputError(

@@ -22,9 +22,9 @@ class ViT(Architecture):
     heads: v.Count
     patch: v.Side = 16
     mlp_ratio: v.Positive = 4
-    layer_scale: v.OrNothing[v.Positive] = None  # its first value
+    layer_scale: v.OrNothing[v.Positive] = None  # the initial value of the layer scale
     grid: Annotated[v.Count, Field(le=256)] = 14  # the side of the stored position embedding
-    antialias: bool = True  # when that is resampled: timm does, and transformers does not
+    antialias: bool = True  # when resampling the position embedding; timm antialiases, and transformers does not
     pool: Literal["token", "token_and_mean"] = "token"
     epsilon: v.Positive = 1e-6
 
@@ -48,7 +48,9 @@ class ViT(Architecture):
         return keras.Model(images, classifier(features, spec.classes), name=spec.name)
 
     def _tokens(self, images: KerasTensor) -> KerasTensor:
-        """The class token has no position of its own: that would only be a second vector added to it."""
+        """Returns the class token followed by the patch embeddings.
+
+        The class token has no position embedding, which would only add a second learned vector to it."""
         embed = layers.Conv2D(self.width, self.patch, self.patch, kernel_initializer=normal(), name="stem_conv")
         patches = embed(images)
         x = layers.Reshape((-1, self.width), name="stem_tokens")(patches + self._positions(patches))
@@ -56,7 +58,9 @@ class ViT(Architecture):
         return ops.concatenate([token, x], axis=1)
 
     def _positions(self, patches: KerasTensor) -> KerasTensor:
-        """The kernel of this layer is the embedding, of shape (grid, grid, width)."""
+        """Returns the position embedding, resampled to the grid of patches.
+
+        The embedding is stored as the kernel of the EinsumDense layer, with shape (grid, grid, width)."""
         down, across = (
             bicubic_matrix(ops.ones_like(ops.sum(line, axis=(0, 2)), "float32"), self.grid, self.antialias)
             for line in (patches[:1, :, 0, :1], patches[:1, 0, :, :1])
@@ -72,7 +76,7 @@ class ViT(Architecture):
 
     def _block(self, x: KerasTensor, name: str, class_token_only: bool) -> KerasTensor:
         branch = self._attend(self._norm(x, f"{name}_norm1"), name)
-        if class_token_only:  # nothing reads the others again
+        if class_token_only:  # the patch tokens are not used after this point
             x = x[:, :1]
             branch = branch[:, :1]
         x = join(x, dense(branch, self.width, f"{name}_projection"), self.layer_scale, f"{name}_attention")
@@ -92,6 +96,8 @@ class ViT(Architecture):
 
 
 def attention_cores(model: keras.Model) -> list[keras.Model]:
-    """Layers without weights, whose `call` the trainer may replace. It takes the list [q, k, v], each of shape
-    (batch, tokens, heads, width of a head), and returns softmax(q k / sqrt(that width)) v in the same shape."""
+    """Returns the weightless attention layers, whose `call` the trainer may replace with a faster kernel.
+
+    `call` takes the list [q, k, v], each of shape (batch, tokens, heads, head width). It returns softmax(q k /
+    sqrt(head width)) v in the same shape."""
     return [it for path, it in walk(model) if isinstance(it, keras.Model) and path.endswith(_CORE_SUFFIX + "/")]

@@ -1,1 +1,1 @@
-"""Weights in safetensors files, as timm and Hugging Face's transformers save them. A module for each family."""
+"""Reads safetensors weights saved by timm and Hugging Face's transformers. Each model family has its own module."""

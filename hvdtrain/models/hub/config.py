@@ -1,4 +1,4 @@
-"""The keys of timm's and transformers' config.json that all families share."""
+"""Parses the keys of timm's and transformers' config.json that all model families share."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -50,24 +50,25 @@ _Names = dict[str, str | int] | list[str | int]
 class Config(BaseModel):
     model_config = ConfigDict(protected_namespaces=())
 
-    settings: dict[str, Any] = Field({}, exclude=True)  # every key that has a value, for a family to look up its own
+    # Every key that has a value, so that a family can look up its own keys.
+    settings: dict[str, Any] = Field({}, exclude=True)
 
     architecture: str | None = None  # timm's name for the model
     pretrained_cfg: dict[str, Any] = {}
     model_args: dict[str, Any] = {}
     label_names: _Names = []
-    labels: _Names = []  # timm's older name for them
-    label_offset: Annotated[int, Field(ge=0)] = 0  # outputs before the first class
+    labels: _Names = []  # timm's older key for `label_names`
+    label_offset: Annotated[int, Field(ge=0)] = 0  # the number of outputs before the first class
 
     model_type: str | None = None  # transformers' name for the family
     architectures: list[str] = []
     id2label: _Names = {}
-    label2id: dict[str, Any] = {}  # read only where nothing else names the classes
+    label2id: dict[str, Any] = {}  # used only if no other key names the classes
     problem_type: Literal["single_label_classification", "multi_label_classification"] | None = None
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
-        """As in timm, `model_args` win over the top level, and that over `pretrained_cfg`."""
+        """Parses a config.json. As in timm, `model_args` overrides the top level, which overrides `pretrained_cfg`."""
         before, after = (
             it if isinstance(it := values.get(key), dict) else {} for key in ("pretrained_cfg", "model_args")
         )
@@ -77,7 +78,7 @@ class Config(BaseModel):
 
     @property
     def is_transformers(self) -> bool:
-        """transformers also wraps timm's models, and then leaves all to timm."""
+        """Whether this is a native transformers model. A timm model that transformers wraps follows timm's rules."""
         return bool(self.model_type and not self.architecture)
 
     def keys_left_to_the_family(self, has_processor: bool) -> list[str]:
@@ -88,7 +89,9 @@ class Config(BaseModel):
         return [key for key in self.settings if key not in known and not re.fullmatch(_DROPOUT_KEYS, key)]
 
     def preprocessing(self, processor: Mapping[str, Any], model_type: str) -> TimmPreprocessing | Processor | None:
-        """`model_type` is the family's, for a config that names none. None where nothing tells the preprocessing."""
+        """Returns the model's preprocessing, or None if its files do not determine it.
+
+        `model_type` is the family's model type, which is used if the config names none."""
         if not (processor or self.is_transformers):
             return self._timms_preprocessing()
         model_type = self.model_type or model_type
@@ -105,8 +108,10 @@ class Config(BaseModel):
             return TimmPreprocessing.model_validate(values)
 
     def class_names(self, outputs: int) -> tuple[str, ...]:
-        """ImageNet's classes go by their WordNet IDs, however the config spells them. A single output is a yes or no,
-        and so stands for two classes."""
+        """Returns the names of the classes of a head with `outputs` outputs.
+
+        ImageNet's classes are returned as WordNet IDs, however the config spells them. A single output is a binary
+        classifier, so it has two classes."""
         stated = self._stated_names() if outputs else {}
         count = 2 if outputs == 1 else outputs
         if not stated:
@@ -123,7 +128,7 @@ class Config(BaseModel):
         return imagenet_synsets() if is_imagenet and names[:-IMAGENET_CLASSES] in ((), ("background",)) else names
 
     def _stated_names(self) -> dict[str, str]:
-        """Each output's name, from whichever keys hold more than transformers' placeholders."""
+        """Returns each output's name from the config, ignoring keys that hold only transformers' placeholder names."""
         found = {}
         for key in ("id2label", "label_names", "labels"):
             names = getattr(self, key)

@@ -1,4 +1,4 @@
-"""ConvNeXt, as timm, torchvision and transformers name its tensors."""
+"""Maps the tensor names of ConvNeXt in timm, torchvision and transformers to ours."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,7 @@ _BLOCK = _STAGE + r"(?:blocks|layers)\.(?P<b>\d+)\."
 
 
 def _torchvisions_layers() -> Iterator[tuple[str, str]]:
-    """It numbers the stem, the stages and the downsampling between them in one row."""
+    """Yields name patterns for torchvision, which numbers the stem, stages and downsampling layers in one sequence."""
     yield r"features\.0\.0", "stem_conv"
     yield r"features\.0\.1", "stem_norm"
     yield r"classifier\.0", "head_norm"

@@ -1,4 +1,4 @@
-"""What is needed to read one family's weights, and the renaming of tensors that all share."""
+"""Describes how to read one model family's weights, and renames and transposes tensors for all families."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -13,11 +13,11 @@ from hvdtrain.models.hub.config import Config
 Tensors = dict[str, np.ndarray]
 
 TORCH_BN_EPSILON = 1e-5
-IN_SEQUENTIAL = r"(?:\.\d)*"  # follows the name of a head that was replaced by, say, Sequential(Dropout, Linear)
-# What DistributedDataParallel, torch.compile, Lightning and transformers put around a model.
+IN_SEQUENTIAL = r"(?:\.\d)*"  # matches the suffix of a head that was replaced by, say, Sequential(Dropout, Linear)
+# The prefixes that DistributedDataParallel, torch.compile, Lightning and transformers add to tensor names.
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|model|timm_model)\.")
 _NORM_KINDS = {"weight": "gamma", "bias": "beta", "running_mean": "moving_mean", "running_var": "moving_variance"}
-# transformers' classes whose head, if any, reads the features as ours does.
+# The classes of transformers that have no head, or whose head reads the same features as ours.
 _STOCK_CLASSES = (
     r"(TF|Flax)?(ViT|Dinov2|ResNet|ConvNext|MobileNetV2|TimmWrapper)(Model|Backbone|ForImageClassification)"
 )
@@ -25,7 +25,7 @@ _SUPPORTED_BY_ALL = {"num_channels": (3,), "in_chans": (3,), "pruned_heads": ({}
 
 
 class Found(NamedTuple):
-    """The arguments of a `ModelSpec`, and the tensors as that model has them."""
+    """A model identified from its tensors: the arguments for its `ModelSpec`, and the tensors in our layout."""
 
     name: str
     tensors: Tensors
@@ -39,19 +39,22 @@ class Family:
     title: str
     model_types: tuple[str, ...]  # transformers' names for it
     architectures: str  # a pattern for timm's `architecture`
-    # From a pattern for their layer or bare parameter to our layer. A named group counts from 0, and we do from 1.
+    # Maps a pattern for the source's layer or bare parameter to our layer name. A named group matches an index that
+    # counts from 0, and is converted to ours, which counts from 1.
     layers: Mapping[str, str]
     identify: Callable[[Tensors, Config], Found]
-    implied: Callable[[Collection[str], Tensors], dict[str, Any]]  # the keys that bare tensors' own names stand for
-    # Each key of a config is shared by all families, or listed in one of these four.
-    supported: Mapping[str, tuple[Any, ...]]  # may change what is computed: the values that we can run
-    shape_keys: tuple[str, ...] = ()  # must agree with the tensors
-    followed: tuple[str, ...] = ()  # by `identify`
-    first_values: tuple[str, ...] = ()  # of tensors, which training has replaced
+    implied: Callable[[Collection[str], Tensors], dict[str, Any]]  # infers config keys from the tensors' names
+    # Every accepted config key is either shared by all families or listed in one of the next four fields.
+    supported: Mapping[str, tuple[Any, ...]]  # keys that may change the computation, with the values that we support
+    shape_keys: tuple[str, ...] = ()  # keys that must agree with the tensors' shapes
+    followed: tuple[str, ...] = ()  # keys that `identify` reads
+    first_values: tuple[str, ...] = ()  # keys that give tensors' initial values, which training has overwritten
     unused: str = "(?!)"  # a pattern for tensors that no classifier reads
 
     def check(self, config: Config, has_processor: bool) -> None:
-        """A variant may have the very tensors of the plain model, so that only its config gives it away."""
+        """Raises InputError if the config has an unknown key or an unsupported value.
+
+        A variant may have exactly the same tensors as the plain model, so only its config shows the difference."""
         supported = {**_SUPPORTED_BY_ALL, **self.supported}
         odd = [key for key, values in supported.items() if config.settings.get(key, values[0]) not in values]
         if not all(re.fullmatch(_STOCK_CLASSES, name) for name in config.architectures):
@@ -106,7 +109,7 @@ class Family:
     def _our_name(self, name: str) -> str | None:
         name = _WRAPPERS.sub("", name).replace(".in_proj_", ".in_proj.")  # as torch's own attention names its layer
         layer, _, kind = name.rpartition(".")
-        if kind not in _NORM_KINDS:  # a bare parameter, which is a layer's kernel here
+        if kind not in _NORM_KINDS:  # a bare parameter, which our models store as a layer's kernel
             layer = name
             kind = "weight"
         for pattern, template in self.layers.items():

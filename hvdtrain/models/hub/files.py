@@ -1,4 +1,4 @@
-"""A model's files, on disk or on the Hugging Face Hub."""
+"""Reads a model's files from disk or from the Hugging Face Hub."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from hvdtrain.locations import user_path
 WEIGHTS_FILE = "model.safetensors"
 CONFIG_FILE = "config.json"
 PROCESSOR_FILE = "preprocessor_config.json"
-_PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02")  # of what torch.save writes, now and before PyTorch 1.6
+_PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02")  # the first bytes of a torch.save file, since and before PyTorch 1.6
 _CONVERT = (
     "hvdtrain does not open PyTorch's own format, a pickle that can run any code. In PyTorch, call "
     f'safetensors.torch.save_model(model, "{WEIGHTS_FILE}").'
@@ -26,7 +26,9 @@ _CONVERT = (
 
 
 class ModelFiles:
-    """`source` is a file, a folder that holds model.safetensors, or OWNER/NAME. Fetches each file when it is read."""
+    """A model's weights and config files. Each file is downloaded only when it is read.
+
+    `source` is a file, a folder that holds model.safetensors, or OWNER/NAME on the Hub."""
 
     def __init__(self, source: str) -> None:
         path = user_path(source)
@@ -37,7 +39,7 @@ class ModelFiles:
             raise InputError("is neither a file, a folder, `keras` nor a Hugging Face OWNER/NAME.")
 
     def config(self) -> dict[str, Any]:
-        """Empty if the weights come bare."""
+        """Returns the contents of config.json, or an empty dict if there is no such file."""
         return self._json(CONFIG_FILE)
 
     def processor(self) -> dict[str, Any]:
@@ -65,7 +67,10 @@ class ModelFiles:
         return values
 
     def _download(self, name: str) -> Path | None:
-        """None only if the Hub has said, now or before, that there is no such file: an outage must not hide one."""
+        """Downloads a file from the Hub and returns its path.
+
+        Returns None only if the Hub has said, now or earlier, that the file does not exist. An outage raises an error
+        instead, so that it is not mistaken for a missing file."""
         require_extra("pretrained", "huggingface_hub", "Downloading pretrained weights")
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # read when the library is imported
         import huggingface_hub
@@ -73,7 +78,7 @@ class ModelFiles:
 
         try:
             return Path(huggingface_hub.hf_hub_download(self._source, name))
-        except Exception as error:  # its HTTP library's errors share no base class with its own
+        except Exception as error:  # the errors of huggingface_hub and of its HTTP library share no base class
             if isinstance(error, LocalEntryNotFoundError):
                 if huggingface_hub.try_to_load_from_cache(self._source, name) is huggingface_hub._CACHED_NO_EXIST:
                     return None

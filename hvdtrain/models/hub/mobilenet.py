@@ -1,4 +1,4 @@
-"""MobileNetV2, as timm, torchvision and transformers name its tensors."""
+"""Maps the tensor names of MobileNetV2 in timm, torchvision and transformers to ours."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,9 @@ _OUR_BLOCKS = [f"stage{stage}_block{n + 1}" for stage, (_, _, blocks, _) in enum
 
 
 def _torchvisions_layers() -> Iterator[tuple[str, str]]:
-    """It numbers the stem, the blocks and the last convolution in one row, and likewise the layers of a block."""
+    """Yields name patterns for torchvision.
+
+    torchvision numbers the stem, the blocks and the last convolution in one sequence, and likewise a block's layers."""
     units = {"0": "stem", str(len(_OUR_BLOCKS) + 1): "final"}
     for index, block in enumerate(_OUR_BLOCKS, 1):
         roles = ["expand", "depthwise"] if index > 1 else ["depthwise"]
@@ -26,7 +28,7 @@ def _torchvisions_layers() -> Iterator[tuple[str, str]]:
 
 
 def _transformers_layers() -> Iterator[tuple[str, str]]:
-    """It counts the first block as part of the stem, and the others without their stages."""
+    """Yields patterns for transformers, which puts the first block in the stem and numbers the rest in order."""
     units = {r"conv_stem\.first_conv": "stem", "conv_1x1": "final"}
     for index, block in enumerate(_OUR_BLOCKS):
         theirs = rf"layer\.{index - 1}" if index else "conv_stem"

@@ -1,4 +1,4 @@
-"""How timm and transformers normalise and crop a model's images. A key that is not a field here is refused."""
+"""Parses how timm and transformers normalise and crop a model's images. Unknown keys are rejected."""
 
 import re
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ _HALVES = {"image_mean": 0.5, "image_std": 0.5}
 _IMAGENETS = {"image_mean": IMAGENET_MEAN, "image_std": IMAGENET_STD}
 _CLIPS = {"image_mean": (0.48145466, 0.4578275, 0.40821073), "image_std": (0.26862954, 0.26130258, 0.27577711)}
 _CROPS = {"do_center_crop": True, "crop_size": 224}
-# What each of transformers' processors takes for a key that its file leaves out.
+# The default that each transformers image processor uses for a key that its file omits.
 _PROCESSOR_DEFAULTS: dict[str, dict[str, Any]] = {
     "ViT": {**_HALVES, "size": 224, "resample": _BILINEAR, "default_to_square": True},
     "DeiT": {**_HALVES, **_CROPS, "size": 256, "resample": _BICUBIC, "default_to_square": True},
@@ -37,7 +37,8 @@ _PROCESSOR_OF_TYPE = {
     "convnext": "ConvNext",
     "mobilenet_v2": "MobileNetV2",
 }
-# The file that a model type's publisher gives with its models of 224 px. ViT's publishers disagree.
+# The processor settings that each model type's publisher ships with its 224 px models. ViT is missing because its
+# publishers use different settings.
 PUBLISHED_PROCESSORS: dict[str, dict[str, Any]] = {
     "dinov2": {**_IMAGENETS, "size": 256},
     "resnet": {**_IMAGENETS, "size": 224},
@@ -45,7 +46,7 @@ PUBLISHED_PROCESSORS: dict[str, dict[str, Any]] = {
     "mobilenet_v2": _HALVES,
 }
 _TYPE_KEYS = ("image_processor_type", "feature_extractor_type")
-# These say how the pixels are stored or passed, or concern segmentation masks.
+# These keys are ignored: they say how pixels are stored or passed, or concern segmentation masks.
 _HARMLESS_IN_PROCESSOR = """
     do_convert_rgb data_format input_data_format device return_tensors disable_grouping processor_class
     _processor_class _valid_processor_keys do_reduce_labels reduce_labels pad_size
@@ -102,7 +103,7 @@ class Processor(BaseModel):
     do_pad: Literal[False] = False
     resample: Literal[2, 3]
     size: v.Side | _Size
-    default_to_square: bool = False  # what a size of one number means: both sides, or else the shorter
+    default_to_square: bool = False  # whether a single `size` gives both sides, or only the shorter side
     do_center_crop: bool = False
     crop_size: v.Side | _Size | None = None
     crop_pct: v.Share = 0.875  # only ConvNeXt's processor reads it

@@ -1,4 +1,4 @@
-"""From a model's files to our model and its tensors."""
+"""Converts a model's files into our model spec and tensors."""
 
 import re
 from typing import Any
@@ -22,8 +22,10 @@ _CHOICE = "hvdtrain reads plain ResNets, ViT, DeiT with no distillation token, D
 
 
 def read_model(source: str) -> tuple[ModelSpec, Tensors, View]:
-    """Every key and every tensor is followed, known to be harmless, or refused: a config's, before the weights are
-    fetched."""
+    """Returns the model's spec, its tensors, and its evaluation crop.
+
+    Every config key and every tensor is either used, known to be harmless, or rejected. The config's keys are checked
+    before the weights are downloaded."""
     files = ModelFiles(source)
     stated = files.config()
     config = Config.from_json(stated)
@@ -60,7 +62,9 @@ def read_model(source: str) -> tuple[ModelSpec, Tensors, View]:
 
 
 def _preprocessing(family: Family, config: Config, processor: dict[str, Any]) -> TimmPreprocessing | Processor:
-    """Refuses weights whose normalisation would be a guess: the ViTs of Google and of Meta, for one, differ in it."""
+    """Returns the model's preprocessing, or raises InputError if its normalisation is unknown.
+
+    Guessing would be unsafe. For example, Google's and Meta's ViTs are normalised differently."""
     found = config.preprocessing(processor, family.model_types[0])
     if found is None:
         raise InputError(

@@ -1,4 +1,4 @@
-"""ResNets, as timm, torchvision and transformers name their tensors."""
+"""Maps the tensor names of ResNets in timm, torchvision and transformers to ours."""
 
 from hvdtrain.errors import InputError
 from hvdtrain.models.hub.config import Config

@@ -1,4 +1,4 @@
-"""ViT, DeiT, DeiT III and DINOv2, as timm, torchvision and transformers name their tensors."""
+"""Maps the tensor names of ViT, DeiT, DeiT III and DINOv2 in timm, torchvision and transformers to ours."""
 
 import math
 import re
@@ -18,14 +18,16 @@ _HEADS_OF_WIDTH = {192: 3, 384: 6, 512: 8, 768: 12, 1024: 16, 1280: 16}
 _ROOT = r"(?:vit\.|dinov2\.)?"
 _TIMMS_BLOCK = r"blocks\.(?P<b>\d+)\."
 _TORCHVISIONS_BLOCK = r"encoder\.layers\.encoder_layer_(?P<b>\d+)\."
-_BLOCK = _ROOT + r"(?:encoder\.layer|layers)\.(?P<b>\d+)\."  # transformers 5 has the second name
-_TRANSFORMERS_HEADS = 12  # its default
+_BLOCK = _ROOT + r"(?:encoder\.layer|layers)\.(?P<b>\d+)\."  # transformers 5 uses `layers`
+_TRANSFORMERS_HEADS = 12  # the default in transformers
 _POSITIONS = "stem_position_embedding/kernel"
 _TOKEN = "stem_class_token/kernel"
 
 
 def _implied(names: Collection[str], tensors: Tensors) -> dict[str, Any]:
-    """DINOv2's, DeiT III's and torchvision's models have a known normalisation and head count. Other ViTs vary."""
+    """Returns the config keys that can be inferred from the tensors alone.
+
+    DINOv2, DeiT III and torchvision's models have a known normalisation and number of heads. Other ViTs vary."""
     has_layer_scale = "block1_mlp_layer_scale/kernel" in tensors
     patch, _, _, width = shape_of(tensors, "stem_conv/kernel", 4)
     side = patch * math.isqrt(shape_of(tensors, _POSITIONS, 3)[1])
@@ -43,7 +45,7 @@ def _identify(tensors: Tensors, config: Config) -> Found:
     patch, _, _, width = shape_of(tensors, "stem_conv/kernel", 4)
     stored_positions = shape_of(tensors, _POSITIONS, 3)[1]
     tensors = _with_positions_on_a_grid(_with_joined_qkv(tensors), width)
-    # DINOv2's own heads read the mean of the patches too.
+    # DINOv2's published heads read the mean of the patch tokens as well as the class token.
     reads_patches_too = has_layer_scale and tensors.get("head/kernel", np.empty(0)).shape[:1] == (2 * width,)
     epsilon = 1e-12 if is_transformers and not has_layer_scale else 1e-6
     depth = sum(name.endswith("_norm1/gamma") for name in tensors)
@@ -76,7 +78,7 @@ def _identify(tensors: Tensors, config: Config) -> Found:
 
 
 def _heads(config: Config) -> Any:
-    """The one thing that the tensors do not show."""
+    """Returns the number of attention heads from the config. It is the one dimension that the tensors do not show."""
     default = _TRANSFORMERS_HEADS if "hidden_size" in config.settings else None
     named = _TIMMS_HEADS[config.architecture.split(".")[0].split("_")[1]] if config.architecture else default
     heads = config.settings.get("num_attention_heads", config.settings.get("num_heads", named))
@@ -98,7 +100,7 @@ def _with_joined_qkv(tensors: Tensors) -> Tensors:
 
 
 def _with_positions_on_a_grid(tensors: Tensors, width: int) -> Tensors:
-    """The class token's position, where it has one, is added to the token."""
+    """Reshapes the position embedding to a grid. If the class token has a position, it is added to the token."""
     stored = shape_of(tensors, _POSITIONS, 3)
     token_shape = shape_of(tensors, _TOKEN, 3)
     grid = math.isqrt(stored[1])
