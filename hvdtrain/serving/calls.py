@@ -1,4 +1,4 @@
-"""`eval`, `predict` and `export`, from their options on. Each takes its device first, and only then TensorFlow."""
+"""The entry points of `eval`, `predict` and `export`. Each claims its device before it imports TensorFlow."""
 
 import os
 from collections.abc import Sequence
@@ -49,9 +49,10 @@ def export(options: ExportOptions, out_dir: Path | None, device: DeviceOptions) 
     import tensorflow as tf
 
     if options.format == "onnx":
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reports to Microsoft unless its import finds this
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reports to Microsoft unless this is set before import
         from hvdtrain.serving.onnx_export import export_onnx as write
     else:
         from hvdtrain.serving.export import export as write
-    with tf.device("/CPU:0"):  # a program may have a GPU, whose kernels and layouts must not enter the graph
+    # The calling program may have a GPU, whose kernels and layouts must stay out of the graph.
+    with tf.device("/CPU:0"):
         return write(options.load(), out_dir)

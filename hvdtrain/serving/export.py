@@ -1,4 +1,4 @@
-"""A SavedModel for TensorFlow Serving, with `.keras` files beside it."""
+"""Exports a SavedModel for TensorFlow Serving, with `.keras` files beside it."""
 
 import functools
 import os
@@ -55,7 +55,7 @@ def _next_version(out_dir: Folder) -> Folder:
 
 def _cause(error: Exception) -> str:
     if isinstance(error, tf.errors.OpError):
-        return error.message.rpartition("; ")[2].partition(" [Op:")[0].strip()  # after the operation and the path
+        return error.message.rpartition("; ")[2].partition(" [Op:")[0].strip()  # drops the operation and the path
     return os.strerror(error.errno) if isinstance(error, OSError) and error.errno else str(error)
 
 
@@ -95,7 +95,7 @@ def _signatures(trained: Pretrained, standalone: Standalone) -> dict[str, tf.typ
             def shown(one: tf.Tensor) -> tf.Tensor:
                 return as_evaluated(view, to_image(one))
 
-            if view.crop == "rect":  # the pictures of one request differ in shape, so each runs by itself
+            if view.crop == "rect":  # the images of one request differ in shape, so each is run separately
                 row = tf.TensorSpec(model.outputs[0].shape[1:])
                 return head(tf.map_fn(lambda one: run(shown(one)[None])[0], inputs, fn_output_signature=row))
             return head(run(tf.map_fn(shown, inputs, fn_output_signature=tf.TensorSpec(shown_shape(view), tf.uint8))))

@@ -1,7 +1,6 @@
-"""Decodes an image inside a graph, by the rule of `hvdtrain.datasets.images`.
+"""Decodes an image inside a TensorFlow graph, with the same result as `hvdtrain.datasets.images`.
 
-A file for which TensorFlow's decoders cannot keep that rule fails the request, with a message that says so.
-"""
+If TensorFlow's decoders cannot give that result for a file, the request fails with a message that says so."""
 
 import functools
 from collections.abc import Callable
@@ -16,12 +15,15 @@ _REFUSAL = (
     "image_bytes takes JPEG, PNG, WebP, opaque GIF and uncompressed 24- or 32-bit BMP. Convert other files to PNG, "
     "or send their pixels to the signature `images`."
 )
-# For each EXIF orientation: swap the axes, then reverse the rows, then the columns.
+# For each EXIF orientation, three flags: whether to swap the axes, then reverse the rows, then reverse the columns.
 _TURNS = [[0, 0, 0], [0, 0, 0], [0, 0, 1], [0, 1, 1], [0, 1, 0], [1, 0, 0], [1, 0, 1], [1, 1, 1], [1, 1, 0]]
 
 
 def decode_upright(encoded: tf.Tensor, white: int | None = None) -> tf.Tensor:
-    """`white` is that of the training images of more than 8 bits. Without it, the lowest that fits is taken."""
+    """Decodes an image file to uint8 RGB and applies its EXIF orientation.
+
+    `white` is the pixel value of white in the training images, if they had more than 8 bits. Without it, the lowest
+    standard white level that covers the image's values is used."""
     file = FileBytes(encoded)
     decoders: list[tuple[tf.Tensor, Callable[[FileBytes], tf.Tensor]]] = [
         (file.has(b"\xff\xd8\xff"), _jpeg),
@@ -45,19 +47,19 @@ def _png(file: FileBytes, white: int | None) -> tf.Tensor:
             lambda: tf.io.decode_png(file.encoded, channels),
         )
 
-    # Asked for an alpha channel that the file lacks, TensorFlow makes a nearly clear one under 8 bits.
+    # If asked for an alpha channel that a PNG of under 8 bits lacks, TensorFlow adds a nearly transparent one.
     image = tf.cond(graph_headers.png_has_transparency(file), lambda: _over_white(decode(4)), lambda: decode(3))
     return _turned(image, graph_headers.png_orientation(file))
 
 
 def _webp(file: FileBytes) -> tf.Tensor:
-    image = tf.io.decode_image(file.encoded, expand_animations=False)  # it cannot add or drop a WebP's alpha
+    image = tf.io.decode_image(file.encoded, expand_animations=False)  # cannot add or drop a WebP's alpha channel
     opaque = tf.cond(tf.shape(image)[2] == 4, lambda: _over_white(image), lambda: image)
     return _turned(opaque, graph_headers.webp_orientation(file))
 
 
 def _gif_or_bmp(file: FileBytes) -> tf.Tensor:
-    """TensorFlow ignores a GIF's transparency and a BMP's palette."""
+    """Decodes a GIF or BMP. Rejects GIFs with transparency and BMPs with a palette, because TensorFlow ignores both."""
     is_faithful = tf.cond(
         file.has(b"GIF8"),
         lambda: ~graph_headers.gif_has_transparency(file),

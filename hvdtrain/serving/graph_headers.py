@@ -18,7 +18,9 @@ _GIF_CONTROL = b"\x21\xf9\x04"
 
 
 class FileBytes:
-    """Offsets are int64. A read past the end repeats the last byte, so that damaged metadata raises nothing."""
+    """Reads a file's bytes inside a graph, at int64 offsets.
+
+    A read past the end repeats the last byte, so that damaged metadata does not raise an error."""
 
     def __init__(self, encoded: tf.Tensor) -> None:
         self.encoded = encoded
@@ -35,7 +37,9 @@ class FileBytes:
     def walk(
         self, start: tf.Tensor, ends: Callable[[tf.Tensor], tf.Tensor], length: Callable[[tf.Tensor], tf.Tensor]
     ) -> tf.Tensor:
-        """The offset of the first block that `ends` the walk, or one past the file."""
+        """Steps from block to block, and returns the offset of the first block for which `ends` is true.
+
+        If there is no such block, the offset is past the end of the file."""
         first = tf.cast(start, tf.int64)
         return tf.while_loop(lambda at: (at < self.size) & ~ends(at), lambda at: (at + length(at),), (first,))[0]
 
@@ -79,7 +83,7 @@ def webp_orientation(file: FileBytes) -> tf.Tensor:
 
 
 def gif_has_transparency(file: FileBytes) -> tf.Tensor:
-    """In its first frame."""
+    """Returns whether the GIF's first frame has a transparent colour."""
     flags = file.number(10, 1)
     palette_bytes = 3 * (flags // 128) * 2 ** (flags % 8 + 1)
 
@@ -92,12 +96,14 @@ def gif_has_transparency(file: FileBytes) -> tf.Tensor:
 
 
 def bmp_is_plain(file: FileBytes) -> tf.Tensor:
-    """Uncompressed, and with no palette."""
+    """Returns whether the BMP is uncompressed and has no palette."""
     return (file.number(28, 2, big_endian=False) >= 24) & (file.number(30, 4) == 0)
 
 
 def _png_chunk(file: FileBytes, name: bytes) -> tuple[tf.Tensor, tf.Tensor]:
-    """Where its content starts, and whether it is there. Metadata that counts comes before the pixels."""
+    """Returns the offset of a chunk's content, and whether the chunk exists.
+
+    The search stops at the pixel data, because only metadata before it is used."""
     chunk = file.walk(
         _PNG_SIGNATURE_BYTES,
         lambda at: file.has(name, at + 4) | file.has(b"IDAT", at + 4),
@@ -107,7 +113,7 @@ def _png_chunk(file: FileBytes, name: bytes) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def _orientation(file: FileBytes, exif: tf.Tensor, found: tf.Tensor) -> tf.Tensor:
-    """1 to 8."""
+    """Returns the EXIF orientation, from 1 to 8. A missing or invalid orientation gives 1."""
 
     def read() -> tf.Tensor:
         tiff = tf.where(file.has(_EXIF_PREFIX, exif), exif + len(_EXIF_PREFIX), exif)

@@ -1,4 +1,4 @@
-"""An ONNX model, with a description of the preprocessing that it expects."""
+"""Exports an ONNX model, with a description of the preprocessing that it expects."""
 
 import logging
 from pathlib import Path
@@ -27,10 +27,10 @@ _NOTHING_WRITTEN = "Nothing was exported; --format savedmodel does not need the 
 
 
 def export_onnx(trained: Pretrained, out_dir: Path) -> Path:
-    """Replaces the two files in `out_dir`, and returns the model's."""
+    """Writes model.onnx and preprocessing.json to `out_dir`, replacing any old ones, and returns the model's path."""
     if (size := sum(tensor.nbytes for tensor in trained.tensors.values())) > onnx.checker.MAXIMUM_PROTOBUF:
         raise InputError(f"{trained.source}: has {size / 1e9:.1f} GB of weights, and an ONNX file holds 2 GB.")
-    # The model is held here to the end, since a traced function has only weak references to its weights.
+    # Keep a reference to the model until the end, because a traced function holds only weak references to its weights.
     given = _input_of(trained)
     model = Standalone(trained)
     classify = _traced(model, given, trained.spec.multi_label)
@@ -48,7 +48,10 @@ def export_onnx(trained: Pretrained, out_dir: Path) -> Path:
 
 
 def _replace_files(out_dir: Path, model: bytes, preprocessing: str) -> None:
-    """The old description goes first, so that a kill never leaves a model beside another's class names."""
+    """Writes the model and its preprocessing file.
+
+    The old preprocessing file is deleted first, so that an interrupted export never leaves a model beside another
+    model's class names."""
     if isinstance(out_dir, StorePath):
         (out_dir / PREPROCESSING_FILE).unlink(missing_ok=True)
         write_atomically(out_dir / MODEL, model)
@@ -73,7 +76,8 @@ def _traced(model: Standalone, given: tf.TensorSpec, multi_label: bool) -> Any:
         logits = class_logits(model.classifier(tf.cast(inputs, tf.float32), training=False))
         return probabilities_of(logits, multi_label)
 
-    # Keras wraps a grouped convolution in a compiled function, which tf2onnx cannot open. This way it is traced inline.
+    # Keras wraps a grouped convolution in a compiled function, which tf2onnx cannot convert. Running functions eagerly
+    # makes TensorFlow trace it inline.
     was_eager = tf.config.functions_run_eagerly()
     tf.config.run_functions_eagerly(True)
     try:
@@ -83,7 +87,7 @@ def _traced(model: Standalone, given: tf.TensorSpec, multi_label: bool) -> Any:
 
 
 def _samples(trained: Pretrained) -> list[np.ndarray]:
-    """A random batch of two for each shape that the model is given."""
+    """Returns a random batch of two samples for each input shape that the model is given."""
     random = np.random.default_rng(0)
     if not trained.spec.takes_images:
         return [random.random((2, *cast(tuple[int, ...], trained.spec.input_shape)), np.float32)]
@@ -91,10 +95,11 @@ def _samples(trained: Pretrained) -> list[np.ndarray]:
 
 
 def _converted(classify: Any, given: tf.TensorSpec, name: str) -> bytes:
-    logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)  # what it cannot convert is reported below, once
+    logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)  # unconvertible operations are reported below, once
     source = classify.inputs[0].name
     result = classify.outputs[0].name
-    # In two calls: tf2onnx's one call takes a tensor that a layer has kept, such as a mean, for another input.
+    # Freeze and convert in two calls. tf2onnx's combined call mistakes a tensor that a layer has stored, such as a
+    # mean, for another input.
     frozen = tf2onnx.tf_loader.from_function(classify, [source], [result])
     names = {source: given.name, result: _OUTPUT}
     model, _ = tf2onnx.convert.from_graph_def(frozen, name, [source], [result], _OPSET, tensors_to_rename=names)
@@ -106,8 +111,10 @@ def _converted(classify: Any, given: tf.TensorSpec, name: str) -> bytes:
 
 
 def _check_agreement(content: bytes, input_name: str, checks: list[tuple[np.ndarray, np.ndarray]], name: str) -> None:
-    """The converter goes on past its own errors, so only running its result shows that it is the same model."""
-    onnxruntime.disable_telemetry_events()  # for a program that imported it before `calls.export` set the variable
+    """Runs the ONNX model, and raises an error unless its outputs match TensorFlow's.
+
+    The converter continues after its own errors, so this is the only way to know that the conversion is right."""
+    onnxruntime.disable_telemetry_events()  # in case it was imported before `calls.export` set the variable
     try:
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
         results = [(session.run([_OUTPUT], {input_name: samples})[0], expected) for samples, expected in checks]
@@ -119,7 +126,7 @@ def _check_agreement(content: bytes, input_name: str, checks: list[tuple[np.ndar
 
 @tf_op("Erfc")
 class _Erfc:
-    """1 - erf. TensorFlow's exact GELU uses it, and tf2onnx has no rule for it."""
+    """Converts Erfc to 1 - Erf. TensorFlow's exact GELU uses Erfc, and tf2onnx has no rule for it."""
 
     @classmethod
     def version_9(cls, graph: Any, node: Any, **_: Any) -> None:

@@ -1,4 +1,4 @@
-"""What `eval`, `predict` and `export` are asked for. Each field is the flag of the same name."""
+"""The options of `eval`, `predict` and `export`. Each field is the flag of the same name."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,21 +13,25 @@ _view = flag_group("in place of what the model was evaluated with")
 
 @dataclass(frozen=True)
 class ScoringOptions(DeviceOptions, ModelSource):
-    """None means as in the run."""
+    """The options of `eval`. A field that is None takes its value from the run."""
 
     checkpoint: str | None = _main(
         None, str, "WHICH", "latest, best, all or a step (default: latest; with plateau, best)"
     )
-    data_dir: Path | None = _main(None, path, "D", "holds the size folders (default: the run's)")
-    label_base: int | None = _main(None, OneOf(0, 1), None, "of foreign records, where it is ambiguous")
-    details: Path | None = _main(None, path, "DIR", "write each class's scores, the confusions and every mistake there")
-    folder: str | None = _view(
-        None, str, "SIZE", "within --data_dir (for pretrained weights, the default is the largest)"
+    data_dir: Path | None = _main(None, path, "D", "the folder that holds the size folders (default: the run's)")
+    label_base: int | None = _main(
+        None, OneOf(0, 1), None, "the first label in records from other tools, if that is ambiguous"
     )
-    prefix: str | None = _view(None, str, "SPLIT", "such as train or validation")
-    batch_size: int | None = _view(None, at_least(1), "N", "per rank")
+    details: Path | None = _main(None, path, "DIR", "write per-class scores, confusions and every mistake to DIR")
+    folder: str | None = _view(
+        None, str, "SIZE", "the size folder in --data_dir (default for pretrained weights: the largest)"
+    )
+    prefix: str | None = _view(None, str, "SPLIT", "the split to score, such as train or validation")
+    batch_size: int | None = _view(None, at_least(1), "N", "the batch size per rank")
     image_size: int | None = _view(None, at_least(1), "PX", "the side of the crop")
-    crop: str | None = _view(None, OneOf("squash", "center", "snapped", "rect"), None, "as the table's eval.crop")
+    crop: str | None = _view(
+        None, OneOf("squash", "center", "snapped", "rect"), None, "how to crop, like the table's eval.crop"
+    )
     precision: str | None = _view(
         None, OneOf("fp32", "fp16", "bf16"), None, "default: as trained, but fp32 for fp16 on a CPU"
     )
@@ -35,8 +39,8 @@ class ScoringOptions(DeviceOptions, ModelSource):
 
 @dataclass(frozen=True)
 class PredictOptions(DeviceOptions, ModelSource):
-    top_k: int = _main(5, at_least(1), "K", "default: {default}")
-    batch_size: int = _main(32, at_least(1), "N", "default: {default}")
+    top_k: int = _main(5, at_least(1), "K", "how many classes to list (default: {default})")
+    batch_size: int = _main(32, at_least(1), "N", "images per batch (default: {default})")
 
 
 @dataclass(frozen=True)

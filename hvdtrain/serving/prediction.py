@@ -21,7 +21,7 @@ from hvdtrain.tasks.classification import class_logits, probabilities_of
 
 
 def predict(trained: Pretrained, files: Sequence[Path], top_k: int, batch_size: int) -> Iterator[dict[str, Any]]:
-    """For each file, its `predictions` or, if it cannot be read, an `error`."""
+    """Yields a dict for each file, with its `predictions`, or with an `error` if the file cannot be read."""
     if not trained.spec.takes_images:
         raise InputError(f"{trained.source}: this model takes vectors, not images.")
     model = build_model(trained.spec)
@@ -58,7 +58,7 @@ def _top(probabilities: np.ndarray, trained: Pretrained, count: int) -> list[dic
     if not np.isfinite(probabilities).all():
         raise InputError(f"{trained.source}: the model's outputs are NaN. Choose an earlier --checkpoint.")
     names = trained.spec.class_names
-    if trained.spec.multi_label:  # every class that gets a yes
+    if trained.spec.multi_label:  # list at least every class that is predicted present
         count = max(count, int(np.sum(probabilities > 0.5)))
     return [
         {

@@ -1,4 +1,4 @@
-"""Tells an exported model's callers, and its own graph, how the run's evaluation cuts a picture."""
+"""Reproduces a run's evaluation crop inside an exported graph, and describes the crop for the model's callers."""
 
 import functools
 import json
@@ -18,7 +18,7 @@ _EXTENDED_VERSION = 2  # adds `rectangles` and `white`, which a reader must not 
 
 
 def shown_sizes(view: View) -> list[tuple[int, int]]:
-    """The heights and widths at which the model sees pictures: under `rect` one for each aspect, and otherwise one."""
+    """Returns the heights and widths of the model's inputs: one for each aspect ratio with `rect`, otherwise one."""
     aspects = RECT_ASPECTS if view.crop == "rect" else np.ones(1)
     pictures = np.stack([np.ones_like(aspects), aspects], axis=1)
     return [(height, width) for height, width in output_sizes(view, pictures).tolist()]
@@ -39,7 +39,7 @@ def as_evaluated(view: View, image: tf.Tensor) -> tf.Tensor:
 
 
 def preprocessing_text(trained: Pretrained, signature: dict[str, Any]) -> str:
-    """The content of preprocessing.json. `signature` holds the keys that describe the model's input and output."""
+    """Returns the text of preprocessing.json. `signature` holds the keys that describe the model's input and output."""
     view = trained.view
     spec = trained.spec
     crop = view.model_dump(mode="json") if spec.takes_images else {}

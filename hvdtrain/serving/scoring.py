@@ -40,7 +40,7 @@ _PRETRAINED_BATCH = 32
 
 
 def score(options: ScoringOptions, cluster: Cluster) -> list[tuple[int | None, dict[str, Any]]]:
-    """The step and the scores of each checkpoint. Only rank 0 needs to see the run."""
+    """Returns the step and the scores of each checkpoint. Only rank 0 needs access to the run folder."""
     models = options.load_each()
     results = []
     prepared = None
@@ -73,13 +73,15 @@ def score(options: ScoringOptions, cluster: Cluster) -> list[tuple[int | None, d
 
 
 def _as_in_training(only: dict[str, Any], state: RunState | None) -> dict[str, Any]:
-    """The run knew the majority of its training data, which a balanced set does not show."""
+    """Returns the finding that the model predicts only one class, with `is_majority` as the run recorded it.
+
+    The run knew the majority class of its training data, which a balanced evaluation set does not show."""
     noted = state and state.evaluation and state.evaluation.get("only_answer")
     return only | {"is_majority": noted["is_majority"]} if noted and noted["name"] == only["name"] else only
 
 
 def _check_details_folder(folder: Path, checkpoint: str | None) -> None:
-    """Before the evaluation, which may take long."""
+    """Checks that --details can be written. This comes before the evaluation, which may take a long time."""
     if checkpoint == "all":
         raise InputError("--details is for one checkpoint. Give --checkpoint latest, best or a step.")
     with _writing(folder):
@@ -132,14 +134,18 @@ def _prepare(
 
 
 def _trusted_metrics(names: Sequence[str], speaks: bool) -> list[UserMetric]:
-    """Returns those of a run's own metrics that the user has named. Importing the others would let data run code."""
+    """Returns the run's custom metrics that the user trusts.
+
+    Importing the others would let a run folder execute code."""
     if speaks and (others := [name for name in names if not is_trusted(name)]):
         say(f"Leaving out the run's own metrics {some_of(others)}. If you trust that code, name it in {TRUSTED_CODE}.")
     return [UserMetric(name) for name in names if is_trusted(name)]
 
 
 def _require_split(data_dir: Path, folder: str, prefix: str) -> None:
-    """A test set that comes as bare class folders is prepared as `train`, and should be scored whole."""
+    """Raises InputError if the folder lacks the split, and suggests a --prefix that it has.
+
+    A test set that comes as plain class folders is prepared as `train`, and the user should score all of that split."""
     require_existing(data_dir)
     splits = open_folder(data_dir / folder).shards
     if splits and prefix not in splits:

@@ -1,4 +1,4 @@
-"""The model that a command is about: a run's checkpoint, or pretrained weights."""
+"""Loads the model that a command works on: a run's checkpoint, or pretrained weights."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ _flag = flag_group(None)
 
 @dataclass(frozen=True)
 class ModelSource:
-    """Each field is the flag of the same name."""
+    """The options that choose a model. Each field is the flag of the same name."""
 
     run: Path | None = None
     checkpoint: str | None = _flag(None, str, "WHICH", "latest, best or a step (default: latest; with plateau, best)")
@@ -33,10 +33,10 @@ class ModelSource:
         "NAME",
         "the keras.applications model that Keras weights are for, or the module:function that a run trained",
     )
-    raw_weights: bool = _flag(False, bare_switch, None, "of a run with `ema`, in place of their average")
+    raw_weights: bool = _flag(False, bare_switch, None, "for a run with `ema`, use the raw weights, not their average")
 
     def load_each(self) -> Iterator[tuple["Pretrained", RunState | None]]:
-        from hvdtrain.models.pretrained import from_checkpoint, load_pretrained  # and with them TensorFlow
+        from hvdtrain.models.pretrained import from_checkpoint, load_pretrained  # this imports TensorFlow
 
         if (self.run is None) == (self.pretrained is None):
             raise InputError("give either a run folder or --pretrained.")
@@ -63,7 +63,9 @@ class ModelSource:
             yield pretrained, None
 
     def _with_users_function(self, trained: "Pretrained") -> "Pretrained":
-        """Takes the function that --model names, which may have moved since the run, as out of a notebook."""
+        """Checks the user's model function, and uses the one that --model names, if any.
+
+        The function may have moved since the run, for example from a notebook into a module."""
         from hvdtrain.models.fingerprint import check_model_unchanged
 
         spec = replace(trained.spec, name=self.model) if self.model and ":" in self.model else trained.spec

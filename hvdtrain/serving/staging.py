@@ -15,9 +15,9 @@ _LOCK = "lock"
 
 @contextmanager
 def staging_folder(out_dir: Path) -> Iterator[Path]:
-    """Yields an empty folder on the disk of `out_dir`, and first removes those that killed exports have left there.
+    """Yields an empty folder on the same disk as `out_dir`, after removing any that killed exports left behind.
 
-    A running export holds a lock, which tells its folder from theirs."""
+    A running export holds a lock on its folder, so that other exports do not remove it."""
     out_dir.mkdir(parents=True, exist_ok=True)
     for left in out_dir.glob(f"{_PREFIX}*{PARTIAL_SUFFIX}"):
         with suppress(OSError), (left / _LOCK).open("r+") as lock:
@@ -27,7 +27,7 @@ def staging_folder(out_dir: Path) -> Iterator[Path]:
     try:
         with (holder / "new").open("w") as lock:
             try_lock(lock)
-            (holder / "new").rename(holder / _LOCK)  # only now can another export see it
+            (holder / "new").rename(holder / _LOCK)  # other exports see the lock file only once it is locked
             (holder / "files").mkdir()
             yield holder / "files"
     finally:
