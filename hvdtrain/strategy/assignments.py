@@ -1,4 +1,4 @@
-"""`--set KEY=VALUE`: a table as it would be had its file been edited."""
+"""Applies `--set KEY=VALUE` to a table, with the same result as editing the table's file."""
 
 from collections.abc import Sequence
 from copy import deepcopy
@@ -12,7 +12,9 @@ from hvdtrain.strategy.values import means_nothing
 
 
 def with_assignments(table: Table, assignments: Sequence[str]) -> Table:
-    """Only the result is checked, so two assignments can move the border between two phases."""
+    """Returns the table with the assignments applied.
+
+    Only the final result is validated, so two assignments can move the boundary between two phases."""
     source = table._document
     values = deepcopy(source.value)
     values["phases"] = [deepcopy(values.get("every_phase") or {}) | phase for phase in values["phases"]]
@@ -31,7 +33,7 @@ def with_assignments(table: Table, assignments: Sequence[str]) -> Table:
 
 
 def assigned_values(assignments: Sequence[str]) -> dict[str, Any]:
-    """The keys alone, for a table that is yet to be made."""
+    """Returns the assignments as a nested dict, for use when there is no table yet."""
     values: dict[str, Any] = {}
     for assignment in assignments:
         origin = f"--set {assignment[:80]}"
@@ -46,7 +48,7 @@ def _parsed(assignment: str, origin: str) -> tuple[list[str], Any]:
         keys.append(key if _is_position(key) else key_spelling(key, tuple(keys)))
     if not (all(keys) and text):
         raise InputError(f"{origin}: expected KEY=VALUE, as in ema=0.99 or phases.0.lr=0.1. `none` turns a key off.")
-    # Under its own keys, the value is read by the same rules as in a file.
+    # Nest the value under its keys, so that it is parsed by the same rules as in a file.
     nested = "".join(f"{' ' * depth}{key!r}:\n" for depth, key in enumerate(keys)) + " " * len(keys) + text
     try:
         value = parse(nested, origin).value
@@ -55,7 +57,7 @@ def _parsed(assignment: str, origin: str) -> tuple[list[str], Any]:
     for _ in keys:
         value = next(iter(value.values()))
     is_plain_text = isinstance(value, str) and not text.startswith(("'", '"'))
-    return keys, text if is_plain_text else value  # in a path, `#` starts no comment
+    return keys, text if is_plain_text else value  # plain text is kept whole, since a path may contain `#`
 
 
 def _assign(holder: Any, keys: list[str], value: Any, origin: str) -> KeyPath:

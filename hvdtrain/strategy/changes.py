@@ -1,11 +1,11 @@
-"""What may differ between the table that a run started with and the one that resumes it."""
+"""Checks what may differ between the table that a run started with and the table that resumes it."""
 
 import math
 
 from hvdtrain.strategy.plan import Plan
 from hvdtrain.strategy.table import Phase, Table
 
-# These say how steps are computed or scored, and so can change for the steps still to come.
+# These keys say how steps are computed or scored, so they may change for the remaining steps.
 _FREE_KEYS = {"format", "phases", "eval", "precision", "loss_scale", "xla", "compression"}
 _SCHEDULE_KEYS = {"epoch", "lr", "lr_method", "lr_power", "lr_span", "momentum"}
 
@@ -13,12 +13,12 @@ _SCHEDULE_KEYS = {"epoch", "lr", "lr_method", "lr_power", "lr_span", "momentum"}
 def changes_to_the_past(
     old: Plan, new: Plan, steps_done: int, has_diverged: bool = False, is_multi_label: bool = False
 ) -> list[str]:
-    """The differences that would have altered one of the first `steps_done` steps.
+    """Returns the differences between two plans that would have altered any of the first `steps_done` steps.
 
-    A run that has diverged cannot go on as it was, so it may take other rates and another clip_norm.
-    """
+    A run that has diverged cannot continue unchanged, so it may change its learning rates and clip_norm."""
     free_keys = _FREE_KEYS | ({"clip_norm"} if has_diverged else set())
-    free_keys |= old.table.unused_keys().keys() & new.table.unused_keys().keys()  # which release 0.1 took, and ignored
+    # Release 0.1 accepted and ignored these.
+    free_keys |= old.table.unused_keys().keys() & new.table.unused_keys().keys()
     if new.table.loss == "softmax" and new.table.target_threshold is None and not is_multi_label:
         free_keys.add("target_threshold")
     changes = _differences(old.table, new.table, set(Table.model_fields) - free_keys, "")

@@ -1,4 +1,4 @@
-"""A run's time and cost, predicted from what `hvdtrain bench` measured. docs/scale.md states the model."""
+"""Predicts a run's time and cost from what `hvdtrain bench` measured. docs/scale.md explains the formula."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,13 +8,13 @@ from hvdtrain.strategy.micro_batches import step_time
 from hvdtrain.strategy.plan import Plan, PlannedPhase
 from hvdtrain.strategy.speeds import PhaseSpeed, Speeds
 
-_HOP_SECONDS = 25e-6  # between two hosts
+_HOP_SECONDS = 25e-6  # the latency between two hosts
 _BYTES_A_GIGABIT = 1e9 / 8
 
 
 class _StepTime(NamedTuple):
     total: float
-    waiting: float  # for the allreduce
+    waiting: float  # the time spent waiting for the allreduce
 
 
 def forecast(
@@ -63,7 +63,9 @@ def _measured(plan: Plan, phase: PlannedPhase, speeds: Speeds) -> PhaseSpeed:
 
 
 def _a_step(measured: PhaseSpeed, speeds: Speeds, slices: int, running: int, network_gbps: float | None) -> _StepTime:
-    """A rank's own work goes with its share of the batch, and so does the part of the allreduce that it hides."""
+    """Predicts the time of one step on `running` ranks.
+
+    A rank's compute time scales with its share of the batch. So does the allreduce time that overlaps with compute."""
     waited = min(max(measured.together - max(measured.compute, measured.input), 0), measured.allreduce)
     share = float(step_time(slices, running) / step_time(speeds.slices or slices, speeds.world_size))
     allreduce = _allreduce_seconds(measured, speeds, running, network_gbps)
@@ -72,7 +74,10 @@ def _a_step(measured: PhaseSpeed, speeds: Speeds, slices: int, running: int, net
 
 
 def _allreduce_seconds(measured: PhaseSpeed, speeds: Speeds, running: int, network_gbps: float | None) -> float:
-    """The bytes pass round a ring, and each bucket's start passes up and down a tree of the hosts."""
+    """Predicts the allreduce time on `running` ranks.
+
+    The data travels around a ring of the ranks, and the signal to start each bucket travels up and down a tree of
+    hosts."""
     if running == speeds.world_size:
         return measured.allreduce
     assert speeds.hosts and speeds.buckets and speeds.allreduce_bytes

@@ -1,4 +1,4 @@
-"""Finds, reads and checks a strategy table. Every refusal names the file and the line."""
+"""Finds, reads and validates a strategy table. Every error names the file and the line."""
 
 import json
 import math
@@ -20,7 +20,7 @@ from hvdtrain.strategy.values import means_nothing
 from hvdtrain.text_files import read_text
 
 MAX_TABLE_BYTES = 2**20
-_MAX_SHARED_BYTES = 4 * MAX_TABLE_BYTES  # of every_phase, written out in each phase
+_MAX_SHARED_BYTES = 4 * MAX_TABLE_BYTES  # limits the size of every_phase after it is copied into each phase
 _LARGEST_FP32 = 3.4e38
 _SECTIONS: dict[str | int, type[Section]] = {
     "phases": Phase,
@@ -40,7 +40,7 @@ def shipped_tables() -> dict[str, Path]:
 def load_table(name_or_file: str | Path) -> Table:
     path = user_path(name_or_file)
     shipped = shipped_tables()
-    # A data or run folder often has the name of the table that it goes with.
+    # Folders are ignored, because a data or run folder often has the same name as its table.
     if not path.exists() or path.is_dir():
         name = str(name_or_file).removesuffix(".yaml").replace("_", "-")
         if name not in shipped:
@@ -53,7 +53,7 @@ def load_table(name_or_file: str | Path) -> Table:
 
 
 def table_from_values(values: object) -> Table:
-    """From a dict, or a list of phases. It passes through the parser of files, so that the same rules hold."""
+    """Builds a table from a dict or a list of phases. It uses the parser for files, so that the same rules apply."""
     try:
         document = parse(json.dumps(values, default=_plain), "the table")
     except (TypeError, ValueError, RecursionError) as error:
@@ -73,13 +73,13 @@ def _plain(value: Any) -> object:
 
 def checked_table(document: Document) -> Table:
     table = build_table(document)
-    _check_rates(table)  # not of a stored table, which must open so that it can be corrected
+    _check_rates(table)  # stored tables skip this check, because they must load in order to be corrected
     refuse_unused_keys(table)
     return table
 
 
 def stored_table(values: Mapping[str, Any]) -> Table:
-    """The inverse of `Table.to_json`. A table that lacks `bn_statistics` was run with moving averages."""
+    """Rebuilds a table from `Table.to_json`. A stored table without `bn_statistics` was run with moving averages."""
     return build_table(Document("the stored table", {"bn_statistics": "moving", **values}))
 
 
@@ -92,7 +92,8 @@ def build_table(document: Document) -> Table:
     try:
         table = Table.model_validate(_with_defaults(document))
     except ValidationError as error:
-        # A misspelt key also makes the right one missing: the misspelling is the cause.
+        # Report an unknown key first. A misspelt key also makes the correct key missing, and the misspelling is the
+        # cause.
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise InputError(_explain(first, document)) from None
     table._document = document
@@ -125,7 +126,7 @@ def _with_defaults(document: Document) -> dict[str, Any]:
         try:
             last = Phase.model_validate(values["phases"][-1])
         except ValidationError:
-            return values  # reported with the rest of the table
+            return values  # the error is reported when the whole table is validated
         if isinstance(evaluation or {}, dict):
             as_trained = {"image_size": last.image_size, "data_dir": last.data_dir, **last.matching_crop()}
             values["eval"] = as_trained | (evaluation or {})
@@ -159,7 +160,7 @@ def _explain(problem: ErrorDetails, document: Document) -> str:
 
 
 def _section_and_keys(location: KeyPath) -> tuple[type[Section], list[str]]:
-    """Drops the list positions and the names of union members that pydantic puts in a location."""
+    """Returns the section and the keys of an error's location, without pydantic's list positions and union members."""
     section: type[Section] = Table
     keys = []
     for part in location:
@@ -196,7 +197,9 @@ def _check_rates(table: Table) -> None:
 
 
 def refuse_unused_keys(table: Table) -> None:
-    """Refuses a key that would have no effect. One that has its default passes, since strategy.json has every key."""
+    """Raises InputError for a key that would have no effect.
+
+    A key with its default value is accepted, because strategy.json lists every key."""
     for key, reason in table.unused_keys().items():
         if getattr(table, key) != Table.model_fields[key].default:
             raise InputError(f"{table.place(key)}: {key} would be ignored: {reason}. Remove it.")

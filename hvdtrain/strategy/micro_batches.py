@@ -1,4 +1,4 @@
-"""How the running ranks divide a global batch."""
+"""Divides a global batch into micro-batches, and assigns them to the running ranks."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from hvdtrain.strategy.plan import Plan
 
 @dataclass(frozen=True)
 class MicroBatchRange:
-    """A slice, or a part of one: the samples that go through the model together."""
+    """The samples that go through the model together: a slice of the global batch, or a part of a slice."""
 
     offset: int  # within the global batch
     size: int
@@ -27,7 +27,9 @@ def micro_batches_of_rank(batch_size: int, slices: int, parts: int, rank: int, r
 
 
 def parts_per_slice(plan: Plan, running: int, earlier: list[int] | None = None) -> list[int]:
-    """For each phase, the parts that a slice needs so that every rank has work; never fewer than `earlier`."""
+    """Returns, for each phase, how many parts to split a slice into so that every rank has work.
+
+    A count is never lower than the one in `earlier`, unless the batch size is too small for that."""
     needed = math.ceil(running / plan.slices)
     earlier = earlier or []
     counts = []
@@ -48,7 +50,7 @@ def parts_per_slice(plan: Plan, running: int, earlier: list[int] | None = None) 
 
 
 def rank_count_advice(plan: Plan, running: int) -> str | None:
-    """None for a count that divides the work evenly."""
+    """Returns a warning that some ranks will be idle, or None if the work divides evenly between `running` ranks."""
     slices = plan.slices
     if not (idle := 1 - slices / (running * step_time(slices, running))):
         return None
@@ -64,6 +66,8 @@ def rank_count_advice(plan: Plan, running: int) -> str | None:
 
 
 def step_time(slices: int, running: int) -> Fraction:
-    """In the times of one slice. A step lasts as long as the rank with the most micro-batches needs."""
+    """Returns the duration of a step, in units of the time that one slice takes.
+
+    A step lasts until the rank with the most micro-batches has finished."""
     parts = math.ceil(running / slices)
     return Fraction(math.ceil(slices * parts / running), parts)

@@ -31,7 +31,7 @@ _TIMMS_NAMES = {
     **{f"vit_{size}_patch14_dinov2": f"vit_{size[0]}14" for size in ("small", "base", "large")},
     "mobilenetv2_100": "mobilenet_v2",
 }
-# A test holds both lists to what `models.registry` can build.
+# A test checks that both lists match what `models.registry` can build.
 _RESNETS = "resnet8 resnet20 resnet18 resnet18_cifar resnet34 resnet50 resnet101 resnet152".split()  # noqa: SIM905
 OWN_MODELS = [*_RESNETS, *PRESETS, "mlp"]
 APPLICATIONS = """
@@ -45,7 +45,9 @@ APPLICATIONS = """
 
 
 def canonical_name(name: str) -> str:
-    """Refuses an unknown name. `resnet50` is ours and `ResNet50` Keras's; where only one exists, case is ignored."""
+    """Returns the standard spelling of a model's name, or raises InputError if the name is unknown.
+
+    `resnet50` is our model and `ResNet50` is Keras's. Where only one such model exists, case is ignored."""
     known = [*OWN_MODELS, *APPLICATIONS]
     if ":" in name or name in (*known, FROM_WEIGHTS):
         return name
@@ -61,7 +63,7 @@ def canonical_name(name: str) -> str:
 
 
 def is_keras_source(source: str) -> bool:
-    """Such weights do not say which model they are for."""
+    """Returns whether `source` names Keras weights, which do not say which model they are for."""
     return source == "keras" or source.endswith((".h5", ".keras"))
 
 

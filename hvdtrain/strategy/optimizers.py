@@ -1,4 +1,4 @@
-"""What each optimizer keeps and which keys it takes. Its update rule is in `hvdtrain.engine.optimizers`."""
+"""Each optimizer's state and table keys. The update rules are in `hvdtrain.engine.optimizers`."""
 
 from typing import NamedTuple
 
@@ -7,9 +7,9 @@ class OptimizerTraits(NamedTuple):
     slots: tuple[str, ...]  # the names of its state in a checkpoint
     keys: tuple[str, ...]  # the keys of a table that only some optimizers take
     decouples_decay: bool
-    # Where `tune` starts its search. None of these has been tried on ImageNet.
-    usual_rate: float | None  # from scratch, at a batch of 128; None where it depends on the kind of model
-    finetuning_factor: float  # of that rate
+    # The learning rates from which `tune` starts its search. None of these has been tried on ImageNet.
+    usual_rate: float | None  # for training from scratch at a batch of 128; None if it depends on the kind of model
+    finetuning_factor: float  # multiplies `usual_rate` for fine-tuning
     head_rate: float  # for a new head on a frozen backbone
 
 

@@ -1,4 +1,4 @@
-"""Flags that change a table, and the settling of its rank count."""
+"""Applies the flags that override a table, and determines the table's rank count."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,25 +31,31 @@ _flag = flag_group("the table, and flags that override it")
 
 @dataclass(frozen=True)
 class Overrides:
-    """Each field is the flag of the same name; None leaves the table's value."""
+    """The flags that override a table. Each field is the flag of the same name, and None keeps the table's value."""
 
     strategy: str = _flag(DEFAULT_TABLE, str, "NAME_OR_FILE", "the table (default: {default})")
     set: Sequence[str] = _flag((), assignments, "KEY=VALUE", "replace a key, as in phases.0.lr=0.1; may be repeated")
-    lr: float | None = _flag(None, at_least(1e-30), "X", "scale all of the table's rates, so that the highest is X")
+    lr: float | None = _flag(None, at_least(1e-30), "X", "scale all learning rates so that the highest is X")
     num_gpus: int | None = _flag(None, at_least(1), "N", "the rank count of a table that has no `ranks`")
-    scale: str | None = _flag(None, OneOf("fixed", "linear"), None, "linear: keep the batch per rank, scale the rates")
-    num_epochs: float | None = _flag(None, at_least(1e-6), "N", "stretch the phases in proportion")
-    batch_size: int | None = _flag(None, at_least(1), "N", "per rank, in every phase; rates stay as they are")
-    seed: int | None = _flag(None, at_least(0), "N", "of the first weights, the sample order and the augmentation")
-    model: str | None = _flag(None, str, "NAME", "ours, one of keras.applications, or package.module:function")
+    scale: str | None = _flag(
+        None, OneOf("fixed", "linear"), None, "linear: keep the batch size per rank and scale the learning rates"
+    )
+    num_epochs: float | None = _flag(None, at_least(1e-6), "N", "train for N epochs, scaling all phases in proportion")
+    batch_size: int | None = _flag(
+        None, at_least(1), "N", "the batch size per rank in every phase; learning rates do not change"
+    )
+    seed: int | None = _flag(None, at_least(0), "N", "seeds the initial weights, sample order and augmentation")
+    model: str | None = _flag(
+        None, str, "NAME", "a built-in model, one of keras.applications, or package.module:function"
+    )
     pretrained: str | None = _flag(None, str, "SOURCE", "a Hugging Face name, a weights file, a run, `keras` or `none`")
     precision: str | None = _flag(None, OneOf("fp32", "fp16", "bf16"), None, "default: fp16 on a GPU, fp32 on a CPU")
-    xla: bool | None = _flag(None, switch, None, "default: on a GPU only")
-    compression: str | None = _flag(None, OneOf("none", "fp16"), None, "of the gradients, in the allreduce")
-    loss_scale: float | str | None = _flag(None, str, "N_OR_dynamic", "for fp16")
+    xla: bool | None = _flag(None, switch, None, "compile with XLA (default: on a GPU only)")
+    compression: str | None = _flag(None, OneOf("none", "fp16"), None, "how to compress gradients for the allreduce")
+    loss_scale: float | str | None = _flag(None, str, "N_OR_dynamic", "the loss scale for fp16")
     mom: float | None = _flag(None, number, "X", "momentum")
     wdecay: float | None = _flag(None, number, "X", "weight decay")
-    table: Table | None = None  # no flag: the Python API's, in place of the one that `strategy` names
+    table: Table | None = None  # not a flag: a table passed through the Python API, which replaces `strategy`
 
 
 def table_of(options: Overrides) -> Table:
@@ -96,7 +102,9 @@ def _with_highest_rate(table: Table, rate: float) -> Table:
 
 
 def settle_ranks(table: Table, running: int, num_gpus: int | None = None, first_start: int | None = None) -> Table:
-    """Fixes the global batch. `first_start` is the count that a resumed run settled on before."""
+    """Returns the table with a definite `ranks`, which fixes the global batch size.
+
+    For a resumed run, `first_start` is the rank count that was chosen when the run began."""
     if table.ranks is not None and num_gpus not in (None, running) and first_start is None:
         raise InputError(
             f"--num_gpus {num_gpus}, but {running} rank(s) are running. Start {num_gpus} ranks, or leave the flag "
@@ -113,7 +121,9 @@ def settle_ranks(table: Table, running: int, num_gpus: int | None = None, first_
 
 
 def with_model_of_weights(table: Table, model: str, view: View) -> Table:
-    """Names the weights' model, and evaluates as they were evaluated, as far as that suits the training crops."""
+    """Returns the table with the pretrained weights' model and evaluation settings.
+
+    The weights' evaluation crop is adopted only where it is compatible with the training crops."""
     brought: dict[str, Any] = {"interpolation": view.interpolation}
     if view.crop != "squash" and not table.phases[-1].squashes:
         brought |= {"crop": view.crop, "crop_fraction": max(view.crop_fraction, table.eval.crop_fraction)}
@@ -121,7 +131,9 @@ def with_model_of_weights(table: Table, model: str, view: View) -> Table:
 
 
 def as_the_run_began(table: Table, stored: Table) -> Table:
-    """Gives a resumed run the defaults that it began with. Its evaluation crop stays while the training crop does."""
+    """Returns the table with the defaults that the resumed run began with.
+
+    The run keeps its evaluation crop as long as its training crop is unchanged."""
     former: dict[str, Any] = {} if table.states("bn_statistics") else {"bn_statistics": stored.bn_statistics}
     if table.phases[-1].matching_crop() == stored.phases[-1].matching_crop():
         former["eval"] = _evaluation_with_defaults(table, stored.eval.model_dump(include={"crop", "crop_fraction"}))

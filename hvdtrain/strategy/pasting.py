@@ -1,4 +1,4 @@
-"""Undoes what Markdown, editors and word processors do to a table's text. What is inside quotes stays."""
+"""Undoes the changes that Markdown, editors and word processors make to a pasted table. Quoted text is kept."""
 
 import re
 import textwrap
@@ -9,7 +9,9 @@ _FENCE = re.compile(r"```\w*")
 
 
 def _quoted(straight: str, curly: str) -> str:
-    """No match runs past the next opening quote, which keeps the search linear."""
+    """Returns a pattern for a string in straight or curly quotes.
+
+    No match extends past the next opening quote, which keeps the search time linear."""
     marks = straight + curly
     inside = rf"(?:[^{marks}\n]|(?<=\w)[{marks}](?=\w))*"
     return rf"{straight}[^{straight}\n]*{straight}|[{marks}]{inside}[{marks}]"
@@ -23,7 +25,7 @@ _STRING_OR_LOOKALIKE = re.compile(
 
 
 def as_typed(text: str) -> str:
-    """Every line keeps its number."""
+    """Returns the text without code fences, curly quotes and lookalike characters. Line numbers do not change."""
     text = _STRING_OR_LOOKALIKE.sub(_plain, text.translate(_INVISIBLE))
     return textwrap.dedent("\n".join(map(_plain_line, text.split("\n"))))
 

@@ -1,10 +1,10 @@
-"""A table's `mean` and `std` are on 0-255, but torchvision and timm write them on 0-1."""
+"""Rescales a `mean` and `std` written on 0-1, as in torchvision and timm, to the 0-255 scale that tables use."""
 
 from hvdtrain.strategy.table import Table
 
 
 def rescaled_statistics(table: Table) -> dict[str, tuple[float, ...]]:
-    """Those of `mean` and `std` that are written on 0-1, times 255. `mean: 0` with `std: 1` is not rescaled."""
+    """Returns whichever of `mean` and `std` are written on 0-1, times 255. `mean: 0` with `std: 1` is not rescaled."""
     written: dict[str, tuple[float, ...]] = {}
     if isinstance(table.mean, tuple) and all(0 <= it < 1 for it in table.mean) and any(table.mean):
         written["mean"] = table.mean

@@ -1,4 +1,4 @@
-"""A table compiled against the size of its data: what happens at any step."""
+"""Compiles a table and the size of its data set into a plan, which gives the settings of every step."""
 
 import math
 from bisect import bisect_right
@@ -27,7 +27,7 @@ class PlannedPhase:
 
 @dataclass(frozen=True)
 class PlannedStep:
-    """The step's samples are `phase.global_batch` positions of `epoch`'s order, from `position` on."""
+    """One step's settings. Its samples are the `phase.global_batch` that start at `position` in the epoch's order."""
 
     step: int
     phase: PlannedPhase
@@ -53,7 +53,7 @@ class _Stretch:
 
 class Plan:
     def __init__(self, table: Table, images: int | Sequence[int]) -> None:
-        """`table` has its ranks settled; `images` is the training set's size, or its size for each phase."""
+        """`table.ranks` must be set. `images` is the training set's size, or a list of its size in each phase."""
         assert table.ranks is not None
         self.table = table
         self.slices = table.ranks
@@ -130,12 +130,14 @@ class Plan:
 
 
 def batches_to_measure(images: int, global_batch: int, image_size: tuple[int, int]) -> int:
-    """Returns on how many batches batch norm's statistics are measured: a 32nd of an epoch, but 256 to 2,048 images,
-    and never more than an epoch. They stay in memory, so of large images there are fewer."""
+    """Returns the number of batches on which batch norm statistics are measured.
+
+    They cover a 32nd of an epoch, limited to between 256 and 2,048 images and to at most one epoch. The batches are
+    kept in memory, so fewer are used when the images are large."""
     wanted = min(max(images // 32, 256), 2048, 2048 * 224**2 / math.prod(image_size))
     return min(math.ceil(wanted / global_batch), images // global_batch)
 
 
 def _exact(epochs: float) -> Fraction:
-    """0.29 of 100 images is 29 of them, though 0.29 * 100 is 28.999... in floating point."""
+    """Returns `epochs` as an exact fraction, so that 0.29 of 100 images is 29. In floating point it is 28.999..."""
     return Fraction(epochs).limit_denominator(10**6) or Fraction(epochs)

@@ -1,4 +1,4 @@
-"""How a value moves from `a` to `b` as `t` goes from 0 to 1."""
+"""The schedules that move a value from `a` to `b` as `t` goes from 0 to 1."""
 
 import math
 from collections.abc import Callable

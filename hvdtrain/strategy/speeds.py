@@ -1,4 +1,4 @@
-"""What `hvdtrain bench` measured, as its file holds it."""
+"""The schema of the file in which `hvdtrain bench` stores its measurements."""
 
 from pathlib import Path
 from typing import Literal
@@ -11,7 +11,7 @@ from hvdtrain.text_files import read_text
 
 
 class PhaseSpeed(BaseModel):
-    """Seconds a step."""
+    """One phase's measurements. Times are in seconds per step."""
 
     phase: int
     image_size: tuple[int, int]
@@ -29,12 +29,12 @@ class Speeds(BaseModel):
     format: Literal[1] = 1
     model: str
     world_size: PositiveInt
-    # Files that lack these four predict only their own rank count.
+    # A file without these four fields can be used to predict only the rank count that it was measured on.
     hosts: PositiveInt | None = None
     slices: PositiveInt | None = None
     buckets: PositiveInt | None = None
     allreduce_bytes: PositiveInt | None = None
-    as_ranks: PositiveInt | None = None  # one process did the share of one of so many
+    as_ranks: PositiveInt | None = None  # set if one process simulated one rank of a job with this many ranks
     precision: str
     xla: bool
     train_images: PositiveInt

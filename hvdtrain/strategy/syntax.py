@@ -18,7 +18,7 @@ from hvdtrain.strategy.pasting import as_typed
 KeyPath = tuple[str | int, ...]
 
 _MAX_VALUES = 100_000  # YAML aliases can make a small file expand without end
-_CHARACTERS_A_VALUE = 50  # longer text counts as several
+_CHARACTERS_A_VALUE = 50  # longer text counts as several values towards the limit
 _MAX_DEPTH = 20
 _MAX_DIGITS = 400
 _COMMENT = re.compile(r"(?m)^ *#.*")
@@ -32,11 +32,11 @@ class Document:
     name: str
     value: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
-    size: int = 0  # in values, with each use of an alias counted
-    origins: dict[KeyPath, str] = field(default_factory=dict)  # the flags that gave values in place of the file's
+    size: int = 0  # the number of values, counting each use of an alias
+    origins: dict[KeyPath, str] = field(default_factory=dict)  # the flag that overrode each key, if any
 
     def place(self, *path: str | int) -> str:
-        """`FILE:LINE` of the value at `path`, or of the nearest thing that holds it."""
+        """Returns `FILE:LINE` of the value at `path`, or of its nearest parent, or the flag that overrode the value."""
         for changed, origin in reversed(self.origins.items()):
             if path[: len(changed)] == changed or (path == changed[: len(path)] and path and path not in self.lines):
                 return origin
@@ -56,7 +56,8 @@ class Document:
     def text(self, written: str, line: int) -> str:
         self.grow(len(written) // _CHARACTERS_A_VALUE, 0, line)
         try:
-            joined = written.encode("utf-16", "surrogatepass").decode("utf-16")  # JSON escapes an emoji as two halves
+            # JSON escapes an emoji as a surrogate pair.
+            joined = written.encode("utf-16", "surrogatepass").decode("utf-16")
         except UnicodeError:
             joined = None
         if joined is None or "\0" in joined:
@@ -70,17 +71,18 @@ class Document:
 def parse(text: str, name: str) -> Document:
     text = as_typed(text)
     start = _COMMENT.sub("", text).lstrip()
-    Document(name).grow(start.count(","), 0, 1)  # Python's parser would first spend a kilobyte on each value
+    # Check the size before parsing, because Python's parser needs a kilobyte of memory for each value.
+    Document(name).grow(start.count(","), 0, 1)
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of Python's escapes and YAML's anchors
+            warnings.simplefilter("ignore")  # warnings about Python's escapes and YAML's anchors
             if _ASSIGNMENT.match(start):
                 return _parse_python(text, name)
             if start.startswith(("[", "{", "(")):
                 try:
                     return _parse_python(text, name)
                 except _NotALiteral:
-                    pass  # YAML's flow style looks alike, but leaves words unquoted
+                    pass  # it may be YAML's flow style, which looks similar but leaves words unquoted
             return _parse_yaml(text, name)
     except (RecursionError, MemoryError):
         raise InputError(f"{name}: the table is nested too deeply.") from None
@@ -91,7 +93,9 @@ class _NotALiteral(InputError):
 
 
 def key_spelling(key: str, within: KeyPath) -> str:
-    """Our keys may be typed in any case, with `-` or spaces. A model's options and users' names stay as they are."""
+    """Returns the standard spelling of a key, which may be typed in any case and with `-` or spaces for `_`.
+
+    Model options and names that the user chose are returned unchanged."""
     is_ours = within[:1] not in (("model_options",), ("task_options",), ("class_weights",)) and within != (
         "eval",
         "sets",
@@ -161,7 +165,9 @@ def _parse_python(text: str, name: str) -> Document:
 
 
 def _bounded_yaml(name: str) -> YAML:
-    """Stops at the limits, where the plain composer would first read the whole file."""
+    """Returns a YAML parser that stops at the size and depth limits.
+
+    The stock parser would read the whole file first."""
     read = Document(name)
 
     class BoundedComposer(Composer):
@@ -226,7 +232,7 @@ def _parse_yaml(text: str, name: str) -> Document:
         mark = error.problem_mark or error.context_mark
         within = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
         raise InputError(f"{name}:{mark.line + 1}: is not valid YAML: {error.problem}{within}.") from None
-    except (AssertionError, KeyError):  # how ruamel refuses a version
+    except (AssertionError, KeyError):  # ruamel raises these for an unsupported YAML version
         raise InputError(f"{name}: its %YAML line names a version other than 1.1 and 1.2. Remove the line.") from None
     except (YAMLError, ValueError, OverflowError) as error:
         raise InputError(f"{name}: is not a YAML, JSON or Python table: {str(error).splitlines()[0]}.") from None

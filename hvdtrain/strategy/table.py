@@ -22,7 +22,7 @@ MAX_EPOCHS = 100_000
 _MAX_NAMED_SETS = 32
 _USUAL_CROP_FRACTION = 0.8
 _LOSSES = ("softmax", "bce", "bce_sum", "focal")
-SCORES = ("top1", "top5", "balanced_top1", "loss", "map")  # that `eval.metric` may name
+SCORES = ("top1", "top5", "balanced_top1", "loss", "map")  # the built-in scores that `eval.metric` may name
 
 Precision = Literal["fp32", "fp16", "bf16"]
 _Epoch = Annotated[v.Number, Field(ge=0, le=MAX_EPOCHS)]
@@ -33,7 +33,7 @@ _TIMMS_KEYS = {"m": "magnitude", "n": "layers", "mstd": "magnitude_std", "p": "p
 
 
 def _usual_folder(phase: dict[str, Any]) -> str:
-    # Some versions of pydantic ask even when image_size is missing.
+    # Some versions of pydantic call this even when image_size is missing.
     return "160" if min(phase.get("image_size", [0])) <= 160 else "320"
 
 
@@ -109,17 +109,18 @@ class Phase(Section):
 
     @property
     def has_effects(self) -> bool:
-        """Whether anything changes an image between its crop and the mixing."""
+        """Whether any augmentation applies after the crop and before mixup or CutMix."""
         effects = self.shear, self.zoom, self.three_augment, self.color_jitter, self.randaugment, self.random_erasing
         return any((*effects, self.augment))
 
     @property
     def squashes(self) -> bool:
-        """Whether pictures are stretched to `image_size`. Otherwise their crops have about its shape already."""
+        """Whether images are stretched to `image_size`. If not, their crops already have about that aspect ratio."""
         return self.crop_area[0] == 1 or self.crop_canvas == "square"
 
     def matching_crop(self) -> dict[str, Any]:
-        """Returns the keys of `eval` under which objects have the shape and about the size that this phase shows."""
+        """Returns the `eval` crop settings that show objects in the same shape and at about the size as in this
+        phase."""
         smallest, largest = self.crop_area
         average_side = math.sqrt((smallest + largest) / 2)
         fraction = min(max(average_side, _USUAL_CROP_FRACTION), math.sqrt(largest))
@@ -141,7 +142,9 @@ class Phase(Section):
         return self
 
     def rate(self, progress: float) -> float:
-        """`progress` goes from 0 to 1 within the phase, which may run only a part of the rate's curve."""
+        """Returns the learning rate at `progress`, which goes from 0 to 1 within the phase.
+
+        With `lr_span`, the phase covers only a part of the learning rate curve."""
         if self.lr_span:
             (start, end) = self.epoch
             (first, last) = self.lr_span
@@ -153,7 +156,7 @@ class Phase(Section):
 
 
 class View(Section):
-    """How a picture is cut and scaled for evaluation and prediction."""
+    """How an image is cropped and resized for evaluation and prediction."""
 
     image_size: v.ImageSize
     crop: _Crop = "squash"
@@ -162,13 +165,13 @@ class View(Section):
 
 
 class Plateau(Section):
-    patience: v.Count = 5  # evaluations
+    patience: v.Count = 5  # a number of evaluations
     min_delta: v.NonNegative = 0
     after_epoch: _Epoch = 0
 
 
 class NamedSet(Section):
-    """One more set to score. What it leaves out is as in `eval`."""
+    """An additional evaluation set. A key that it omits takes its value from `eval`."""
 
     data_dir: v.Folder | None = None
     prefix: v.Name | None = None
@@ -208,7 +211,7 @@ class Evaluation(View):
     @field_validator("sets", mode="before")
     @classmethod
     def _names_are_plain(cls, sets: Any) -> Any:
-        """They become parts of the names under which trackers file scores."""
+        """Checks the names of the sets, which become part of the metric names in experiment trackers."""
         if not isinstance(sets, dict):
             return {} if v.means_nothing(sets) else sets
         if odd := [name for name in sets if not re.fullmatch(r"\w[\w-]{0,63}", name)]:
@@ -216,7 +219,7 @@ class Evaluation(View):
         return sets
 
     def named_sets(self) -> dict[str, "Evaluation"]:
-        """Each with all of its keys."""
+        """Returns the complete settings of each named set, with omitted keys taken from `eval`."""
         sets = self.sets if self.enabled else {}
         return {name: self.model_copy(update=keys.model_dump(exclude_none=True)) for name, keys in sets.items()}
 
@@ -225,7 +228,7 @@ class Evaluation(View):
 
 
 class Synthetic(Section):
-    """Made-up vectors in two classes, in place of images."""
+    """Synthetic vectors in two classes, used in place of images."""
 
     features: v.Side = 100
     train: v.Count = 100_000
@@ -311,11 +314,11 @@ class Table(Section):
         return self.precision or ("fp16" if is_gpu else "fp32")
 
     def uses_xla(self, is_gpu: bool) -> bool:
-        """Whether the model is compiled. XLA cannot hold the collectives of `sync_batch_norm`."""
+        """Returns whether the model is compiled with XLA, which cannot compile the collectives of `sync_batch_norm`."""
         return (is_gpu if self.xla is None else self.xla) and not self.sync_batch_norm
 
     def user_code(self) -> dict[tuple[str, str], KeyPath]:
-        """Returns the role and the name of all code of the user's, each with the key that first names it."""
+        """Returns the role and name of each piece of user code in the table, with the key that first names it."""
         named: list[tuple[str, str | None, KeyPath]] = [
             (key, getattr(self, key), (key,)) for key in ("model", "task", "loss")
         ]
@@ -341,7 +344,7 @@ class Table(Section):
 
     @contextmanager
     def blaming(self, *path: str | int) -> Iterator[None]:
-        """Puts the place of a key before the message of any InputError inside the block."""
+        """Prefixes the message of any InputError raised inside the block with the key's file and line."""
         try:
             yield
         except InputError as error:
@@ -357,11 +360,13 @@ class Table(Section):
         return True
 
     def place(self, *path: str | int) -> str:
-        """`FILE:LINE` of a key, for messages."""
+        """Returns `FILE:LINE` of a key, for messages."""
         return self._document.place(*path)
 
     def sources(self) -> dict[tuple[str, str], str]:
-        """Each (folder, prefix) that the table reads, with the place that first names it. Not the named sets."""
+        """Returns each (folder, prefix) that the table reads, with the place that first names it.
+
+        Named evaluation sets are not included."""
         found: dict[tuple[str, str], str] = {}
         for index, phase in enumerate(self.phases):
             found.setdefault((phase.data_dir, phase.prefix), self.place("phases", index, "data_dir"))
@@ -370,7 +375,8 @@ class Table(Section):
         return found
 
     def folders(self) -> list[str]:
-        """Those of the data set itself. A named set may lie anywhere else."""
+        """Returns the data set's own folders that the table reads. Named sets that are stored elsewhere are left
+        out."""
         sizes = [it.data_dir for it in self.eval.named_sets().values() if it.data_dir.isdecimal()]
         return list(dict.fromkeys([*(folder for folder, _ in self.sources()), *sizes]))
 

@@ -1,4 +1,4 @@
-"""The user's own functions and classes: their names in a table, and which of them may be imported."""
+"""Loads the user's functions and classes by their names in a table, and decides which may be imported."""
 
 import functools
 import importlib
@@ -14,18 +14,18 @@ from hvdtrain.errors import InputError
 
 TRUSTED_CODE = "HVDTRAIN_TRUSTED_CODE"
 
-# The fields of the log's records, which no metric of the user's may be called.
+# The fields of log records. A user's metric may not have any of these names.
 RESERVED_FIELDS = frozenset(
     """kind step epoch phase seconds time number count loss total_loss top1 top5 balanced_top1 map f1 lr batch_size
     global_batch image_size images_per_second input_wait raw sets subset only_answer plateau""".split()  # noqa: SIM905
 )
 
 _registered: dict[str, Any] = {}  # objects that were passed from Python, by their names
-_named_by_user: set[str] = set()  # what this program has asked to train with
+_named_by_user: set[str] = set()  # the code that this program has asked to train with
 
 
 def name_of(function: Any) -> str:
-    """Returns `module:function`. If that can be imported, the command line can use the run too."""
+    """Returns the name `module:function`. If that name can be imported, the run also works from the command line."""
     if isinstance(function, functools.partial):
         return f"{name_of(function.func)}.<partial>"
     named = function if hasattr(function, "__qualname__") else type(function)
@@ -41,7 +41,7 @@ def short_name(name: str) -> str:
 def registering(function: Any) -> Iterator[str]:
     """Yields a name under which `load` finds the object inside the block.
 
-    All lambdas share a name, so a second one gets a number, and none is remembered after the block."""
+    All lambdas have the same name, so a second lambda gets a number. The name is forgotten after the block."""
     name = base = name_of(function)
     before = dict(_registered)
     while _registered.setdefault(name, function) is not function:
@@ -54,9 +54,9 @@ def registering(function: Any) -> Iterator[str]:
 
 
 def load(name: str, role: str) -> Any:
-    """Returns the object that `module:name` stands for. `role` says what it is, such as `loss`, for messages.
+    """Returns the object that `module:name` refers to. `role`, such as `loss`, is used in error messages.
 
-    The current folder is searched last, and only if it holds the named module: it may be a downloaded run."""
+    The current folder is searched last, and only if it holds the named module, because it may be a downloaded run."""
     if name in _registered:
         return _registered[name]
     module, _, attribute = name.partition(":")
@@ -90,7 +90,8 @@ def blaming(role: str, name: str) -> Iterator[None]:
 
 
 def note_named_by_user(names: Iterable[str]) -> None:
-    """Lets a program use the run that it has just trained, without naming the code again."""
+    """Marks code as trusted, so that a program can use the run that it has just trained without naming the code
+    again."""
     _named_by_user.update(names)
 
 
@@ -101,9 +102,9 @@ def is_trusted(name: str) -> bool:
 
 
 def require_named_by_user(stored: str, place: object, named: str | None = None, role: str = "model") -> None:
-    """Refuses code that only a stored file names, since importing it would let data run code.
+    """Raises InputError if only a stored file names this code, because importing it would let a file execute code.
 
-    `named` is what the user's own command or table gives."""
+    `named` is the name that the user's own command or table gives."""
     if ":" not in stored or stored == named or is_trusted(stored):
         return
     if _is_private_to_a_program(stored):
@@ -118,7 +119,7 @@ def require_named_by_user(stored: str, place: object, named: str | None = None, 
 
 
 def _is_private_to_a_program(name: str) -> bool:
-    """Whether only the script or notebook that defined the function can have it."""
+    """Returns whether the function exists only in the script or notebook that defined it, and so cannot be imported."""
     return name.startswith("__main__:") or "<" in name
 
 

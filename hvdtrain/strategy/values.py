@@ -1,4 +1,4 @@
-"""The types of a table's values, each with the spellings that people use for it."""
+"""The types of a table's values. Each type accepts the different ways in which people write such a value."""
 
 import re
 from collections.abc import Callable
@@ -26,7 +26,7 @@ def means_nothing(value: Any) -> bool:
 
 
 def _listed(value: Any) -> list[Any]:
-    """YAML takes `(1, 2)` for text."""
+    """Returns the value as a list. Also splits text such as `(1, 2)`, which YAML parses as a string."""
     if isinstance(value, str) and value.startswith("(") and value.endswith(")"):
         return [part.strip() for part in value[1:-1].split(",")]
     return list(value) if isinstance(value, list | tuple) else [value]
