@@ -1,1 +1,1 @@
-"""`tune` and `finetune`: from data and a time budget to a table."""
+"""`tune` and `finetune`, which write a strategy table for a data set and a time budget."""

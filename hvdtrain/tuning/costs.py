@@ -1,4 +1,4 @@
-"""What a run would take, from the measurements so far."""
+"""Predicts how long a run would take, from the measurements so far."""
 
 import math
 from bisect import bisect_right
@@ -12,14 +12,14 @@ from hvdtrain.tuning.measurements import Measurement
 from hvdtrain.tuning.recipe import Recipe
 from hvdtrain.tuning.schedule import Stage
 
-_GROWTH = 1.7  # a step's time goes with about this power of the side, until two sizes have been measured
-_FORWARD_SHARE = 1 / 3  # of a step
+_GROWTH = 1.7  # step time grows with about this power of the image side; used until two sizes are measured
+_FORWARD_SHARE = 1 / 3  # the forward pass's share of a step's time
 _STEPS_A_CHECKPOINT = 1000
 _MOST_EPOCHS = 5000
 
 
 class Shape(NamedTuple):
-    """What is compiled."""
+    """The settings for which a training step is compiled."""
 
     size: int
     batch: int
@@ -32,12 +32,12 @@ class Shape(NamedTuple):
 
 @dataclass
 class Costs:
-    """Where a shape or an evaluation has not been measured, it is estimated from those that have."""
+    """The measured times. The time of an unmeasured shape or evaluation is estimated from the measured ones."""
 
     start: Measurement
     compiles_each_shape: bool
     speeds: dict[Shape, Measurement] = field(default_factory=dict)
-    evaluations: dict[int, Measurement] = field(default_factory=dict)  # by size
+    evaluations: dict[int, Measurement] = field(default_factory=dict)  # by image size
 
     def speed(self, shape: Shape) -> Measurement:
         if shape in self.speeds:
@@ -58,11 +58,11 @@ class Costs:
         return Measurement(seconds=seconds, compile=forward.compile / 2)
 
     def overhead(self, stages: Sequence[Stage], recipe: Recipe, evaluations: int = 1) -> float:
-        """All but the steps."""
+        """Returns the seconds that a run spends outside training steps: on setup, compiling, evaluating and saving."""
         shapes = [Shape.of(stage, recipe) for stage in stages]
         if self.compiles_each_shape:
             compiling = math.fsum(self.speed(shape).compile for shape in shapes)
-        else:  # one graph serves all sizes, and the first to be measured paid for it
+        else:  # one graph handles all sizes, and its tracing time is in the first measurement
             compiling = math.fsum(self.speed(shape).seconds for shape in shapes[1:])
             for frozen in {shape.frozen for shape in shapes}:
                 alike = [speed.compile for it, speed in self.speeds.items() if it.frozen == frozen]
@@ -72,7 +72,7 @@ class Costs:
         return setup + compiling + evaluations * self.evaluating_and_saving(stages[-1], recipe)
 
     def evaluating_and_saving(self, stage: Stage, recipe: Recipe) -> float:
-        """Returns the seconds for doing both once, after measuring batch norm's statistics."""
+        """Returns the seconds for one evaluation and one checkpoint, including measuring batch norm's statistics."""
         seconds = self.evaluation(stage.size, recipe).seconds + self.start.seconds
         if stage.frozen or not recipe.measures_batch_norm:
             return seconds
@@ -81,7 +81,9 @@ class Costs:
         return seconds + sets_of_weights * batches * self.speed(Shape.of(stage, recipe)).seconds
 
     def stepping(self, steps: Mapping[Stage, float], recipe: Recipe) -> float:
-        """At another size the decoder has another scale, so each stage begins with an empty cache."""
+        """Returns the seconds that the training steps take.
+
+        Each stage begins with an empty image cache, because a different image size is decoded at a different scale."""
         seconds = 0.0
         an_epoch = recipe.data.images // recipe.global_batch
         for stage, count in steps.items():
@@ -99,11 +101,12 @@ class Costs:
 
 
 def interpolate(measured: Mapping[int, float], size: int) -> float:
-    """By the power law through the two nearest sizes."""
+    """Estimates the time at `size` from the power law through the two nearest measured sizes."""
     nearest, *others = sorted(measured, key=lambda known: abs(math.log(known / size)))
     power = _GROWTH
     if others:
         power = math.log(measured[others[0]] / measured[nearest]) / math.log(others[0] / nearest)
-    # Fixed costs flatten the curve at its small end, so beyond the largest size it only gets steeper.
+    # Fixed costs flatten the curve at small sizes, so assume at least the default power beyond the largest measured
+    # size.
     least = _GROWTH if size > max(measured) else 0
     return measured[nearest] * (size / nearest) ** min(max(power, least), 2.5)

@@ -1,4 +1,4 @@
-"""`finetune`: prepare, tune, train and report. Each step finds what an earlier start has left."""
+"""`finetune`: prepares the data, tunes, trains and writes a report. A restart reuses the work that is already done."""
 
 import json
 import math
@@ -74,7 +74,7 @@ def finetune(
             Tuning(settled, cluster, Clock(), stop, is_ceiling=True).write(table, request)
         loaded = cluster.broadcast(load_table(table) if cluster.rank == 0 else None)
         assert loaded is not None
-        for role, name in loaded.user_code():  # the folder may be someone else's
+        for role, name in loaded.user_code():  # the run folder may come from someone else, so its code is not trusted
             if json.dumps(name) not in json.dumps(request, default=str):
                 require_named_by_user(name, table, role=role)
 
@@ -94,7 +94,7 @@ def finetune(
 
 
 def _look_at_folder(given: Given, log_dir: Path, options: FinetuneOptions) -> bool:
-    """Refuses before anything slow. Returns whether the folder has its table."""
+    """Checks the sources and the run folder before any slow work. Returns whether the folder has a tuned table."""
     require_local(log_dir)
     for source in [given] if isinstance(given, Path) else given.values():
         require_existing(source)
@@ -116,7 +116,9 @@ def _look_at_folder(given: Given, log_dir: Path, options: FinetuneOptions) -> bo
 
 
 def _prepared(given: Given, dest: Path, options: FinetuneOptions, cluster: Cluster, stop: StopRequests) -> Path:
-    """Rank 0 prepares. A host that cannot see the result makes its own, which has the same bytes."""
+    """Prepares the images on rank 0, and returns the prepared folder.
+
+    A host that cannot see the result prepares its own copy, which is byte-identical."""
     if isinstance(given, Path) and load_manifest(given):
         return given
 

@@ -1,4 +1,4 @@
-"""Takes `tune`'s measurements with the trainer's own step. One model serves them all, so each shape compiles once."""
+"""Takes `tune`'s measurements with the real training step. They share one model, so each shape compiles once."""
 
 import functools
 import math
@@ -34,9 +34,9 @@ from hvdtrain.training.timing import (
 from hvdtrain.training.warm_up import warm_up
 from hvdtrain.tuning.measurements import Measurement, Values
 
-_SAVED_BYTES_A_SECOND = 300e6  # with the checksum
-_SCORED_SHARE = 0.3  # of a trial, at its end
-# The keys in which the tables may differ and still share a compiled step. Each batch brings those of its own table.
+_SAVED_BYTES_A_SECOND = 300e6  # checkpoint writing speed, including the checksum
+_SCORED_SHARE = 0.3  # a trial's loss is averaged over this final share of its steps
+# Tables may differ in these keys and still share a compiled step, because their values arrive with each batch.
 _INPUTS_OF_THE_STEP = {"phases", "eval", "weight_decay", "label_smoothing"}
 
 
@@ -120,7 +120,7 @@ class EngineLab:
         return open_data(table, self._options, self._cluster, self._stop, first_step=0)
 
     def _replica_for(self, values: Values) -> tuple[Replica, float, float]:
-        """Returns a replica that trains with this table, and the seconds that its input and its new shapes took."""
+        """Returns a replica for this table, the seconds spent setting up its input, and the seconds spent compiling."""
         step = self._step
         table = table_from_values(values)
         if table.model_dump(exclude=_INPUTS_OF_THE_STEP) != self._first.model_dump(exclude=_INPUTS_OF_THE_STEP):
@@ -138,12 +138,12 @@ class EngineLab:
         return replica, allotting, compiling
 
     def _allot_for(self, table: Table) -> float:
-        """Makes the input's caches suit the table, and returns the seconds that this took."""
+        """Allocates the input caches for the table, and returns the seconds that this took."""
         inputs = [(phase.image_size, phase.data_dir, phase.has_effects) for phase in table.phases]
         if inputs == self._allotted_for:
             return 0
         self._resources.device_caches.clear()
-        # Allot as for a run of several epochs, since one that has a single epoch gets no cache.
+        # Pretend that each phase has several epochs, because a run with a single epoch gets no cache.
         phases = [it.model_copy(update={"epoch": (2 * n, 2 * n + 2)}) for n, it in enumerate(table.phases)]
         longer = self._open(table.model_copy(update={"phases": tuple(phases)}))
         seconds, self._resources = timed(

@@ -1,4 +1,4 @@
-"""What is measured, and the log of it from which a stopped `tune` continues."""
+"""The measurements that `tune` takes, and the log from which an interrupted `tune` continues."""
 
 import hashlib
 import json
@@ -15,19 +15,21 @@ _Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class Measurement(BaseModel):
-    """In seconds, of the slowest rank. All ranks get the same."""
+    """The result of one measurement. Times are the slowest rank's, in seconds, and all ranks get the same values."""
 
-    cost: _Seconds = 0  # of taking it
-    setup: _Seconds = 0  # what a run will spend on the same before it can begin, once
-    compile: _Seconds = 0  # likewise, for each shape
-    seconds: _Seconds = 0  # a step, an evaluation of the whole set, or a checkpoint
-    first_epoch: _Seconds = 0  # a step whose images are not cached yet
-    memory: int = 0  # bytes at the peak
-    parts: int = 1  # into which a batch had to be split to fit
+    cost: _Seconds = 0  # the time spent taking this measurement
+    setup: _Seconds = 0  # one-off setup time that the real run will also spend
+    compile: _Seconds = 0  # compile time, which the real run will spend for each shape
+    seconds: _Seconds = 0  # the time of one step, one full evaluation, or one checkpoint
+    first_epoch: _Seconds = 0  # the time of a step whose images are not cached yet
+    memory: int = 0  # peak memory, in bytes
+    parts: int = 1  # the number of parts that a batch was split into to fit in memory
     loss: float | None = None  # None where it was not finite
 
     def answers(self, question: object) -> bool:
-        """Whether it can be used. All but a trial take some time, by which the tuner divides."""
+        """Returns whether this measurement is usable.
+
+        Except for a trial, it must have a positive time, because the tuner divides by that time."""
         return self.seconds > 0 or (isinstance(question, list) and question[0] == "trial")
 
 
@@ -36,16 +38,18 @@ class Lab(Protocol):
         """Builds the model."""
 
     def speed(self, values: Values, seconds: float) -> Measurement:
-        """Of the table's first phase."""
+        """Measures the training speed of the table's first phase."""
 
     def evaluation(self, values: Values, seconds: float) -> Measurement: ...
 
     def trial(self, values: Values) -> Measurement:
-        """Trains the table from the first weights."""
+        """Trains with the table from the initial weights, and returns the final training loss."""
 
 
 class Log(BaseModel):
-    """Each decision follows from the measurements before it, so going through them again leads to the same place."""
+    """The saved measurements of one `tune`.
+
+    Each decision depends only on the measurements before it, so replaying the log leads to the same decisions."""
 
     format: Literal[1] = 1
     request: dict[str, Any]
@@ -67,7 +71,7 @@ def log_beside(table: Path) -> Path:
 
 
 def read_log(file: Path) -> Log | None:
-    """None where there is none that this release can use. It holds nothing that cannot be measured again."""
+    """Returns the log, or None if it is missing or this release cannot read it. Its contents can be measured again."""
     try:
         return Log.model_validate_json(file.read_bytes())
     except (OSError, ValidationError):

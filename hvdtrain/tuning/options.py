@@ -1,4 +1,4 @@
-"""What `tune` and `finetune` are asked for. Each field is the flag of the same name."""
+"""The options of `tune` and `finetune`. Each field is the flag of the same name."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -16,7 +16,7 @@ from hvdtrain.strategy.table import Phase
 
 _MAX_SIZES = 32
 _KEY_FLAGS = ("seed", "model", "pretrained", "precision", "xla", "compression", "loss_scale")
-# What is chosen from the measurements, and cannot be given.
+# The keys that the tuner chooses from its measurements, and that the user therefore cannot set.
 _CHOSEN_KEYS = ("phases", "ranks", "scale", "synthetic")
 _CHOSEN_PHASE_KEYS = ("epoch", "lr", "lr_method", "image_size", "batch_size", "data_dir", "prefix", "freeze_backbone")
 
@@ -27,17 +27,23 @@ _source = flag_group("reading the source")
 
 @dataclass(frozen=True)
 class TuningOptions(JobOptions):
-    budget: float | None = _main(None, seconds, "TIME", "for the table's run on these ranks: 600, 20m, 2h or 1:30:00")
+    budget: float | None = _main(
+        None, seconds, "TIME", "how long the tuned run may take on these ranks: 600, 20m, 2h or 1:30:00"
+    )
     sizes: Sequence[int] = _choices((), whole_numbers, "SIDES", "the image sizes to choose from, as in 128,224")
-    model: str | None = _choices(None, str, "NAME", "default: that of --pretrained, or a ResNet that suits the data")
+    model: str | None = _choices(
+        None, str, "NAME", "default: the model of --pretrained, or a ResNet that suits the data"
+    )
     pretrained: str | None = _choices(None, str, "SOURCE", "a Hugging Face name, a weights file or a run")
-    batch_size: int | None = _choices(None, at_least(1), "N", "per rank")
-    lr: float | None = _choices(None, at_least(1e-30), "X", "the highest rate; there are then no trials")
-    set: Sequence[str] = _choices((), assignments, "KEY=VALUE", "fix a key, as in every_phase.flip=false; repeatable")
+    batch_size: int | None = _choices(None, at_least(1), "N", "the batch size per rank")
+    lr: float | None = _choices(None, at_least(1e-30), "X", "the peak learning rate; skips the search for one")
+    set: Sequence[str] = _choices(
+        (), assignments, "KEY=VALUE", "set a table key, as in every_phase.flip=false; repeatable"
+    )
     precision: str | None = _choices(
         None, OneOf("fp32", "fp16", "bf16"), None, "default: fp16 on a GPU, bf16 on a CPU that has it, otherwise fp32"
     )
-    # No flags here: there is no table yet that they could change.
+    # These inherited fields are not flags here, because there is no table yet for them to override.
     strategy: str = ""
     num_gpus: None = None
     scale: None = None
@@ -47,7 +53,7 @@ class TuningOptions(JobOptions):
     warm: bool = False
 
     def given_keys(self) -> dict[str, Any]:
-        """The table's keys that the user has fixed."""
+        """Returns the table keys that the user has set, with their values."""
         keys = assigned_values(self.set)
         for name in _KEY_FLAGS:
             if (value := getattr(self, name)) is not None:
@@ -73,7 +79,7 @@ class TuningOptions(JobOptions):
         return keys
 
     def request(self) -> dict[str, Any]:
-        """All flags that shape the table."""
+        """Returns the values of all flags that affect the tuned table."""
         given = {name: getattr(self, name) for name in ("budget", "batch_size", "lr")}
         return given | {"sizes": sorted({*self.sizes}), **self.given_keys()}
 
@@ -86,15 +92,18 @@ class TuneOptions(TuningOptions):
 
 @dataclass(frozen=True)
 class FinetuneOptions(SourceOptions, TuningOptions, TrainOptions):
-    budget: float = _main(300, seconds, "TIME", "the most to spend once the images are prepared (default: 5m)")
+    budget: float = _main(300, seconds, "TIME", "the most time to spend after preparing the images (default: 5m)")
     log_dir: Path | None = _main(None, path, "L", "the run folder, which also gets the table and the report")
-    data_dir: Path | None = _main(None, path, "D", "for the prepared images (default: L/data)")  # type: ignore[assignment]
+    data_dir: Path | None = _main(None, path, "D", "the folder for the prepared images (default: L/data)")  # type: ignore[assignment]
     pretrained: str | None = _choices(
-        None, str, "SOURCE", "a Hugging Face name, a weights file or a run (default: timm's ResNet-18; on a GPU, 50)"
+        None,
+        str,
+        "SOURCE",
+        "a Hugging Face name, a weights file or a run (default: timm's ResNet-18; on a GPU, ResNet-50)",
     )
     model: str | None = _choices(None, str, "NAME", "only for weights that do not say which model they are for")
     val_fraction: float = _source(
-        0, share, "SHARE", "cut this share for validation, if there is no such split (default: up to 0.2)"
+        0, share, "SHARE", "hold out this share for validation if the data has no validation split (default: up to 0.2)"
     )
     max_skipped: float = _source(0.01, share, "SHARE", "fail if more of a split is unreadable (default: {default})")
     display_every: int | None = _main(
@@ -104,7 +113,7 @@ class FinetuneOptions(SourceOptions, TuningOptions, TrainOptions):
     clear_once: None = None
 
     def for_training(self, **changes: Any) -> TrainOptions:
-        """What shapes the table is in the table by now."""
+        """Returns the options for training. Flags that affect the table are dropped, since the table includes them."""
         shaping = {field.name for field in fields(Overrides)} | {"warm"}
         kept = {field.name: getattr(self, field.name) for field in fields(TrainOptions) if field.name not in shaping}
         return TrainOptions(**kept | changes)

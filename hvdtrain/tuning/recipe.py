@@ -1,4 +1,4 @@
-"""The rules of thumb: all of a table that is not measured. docs/tuning.md gives their sources."""
+"""Rules of thumb for the parts of a table that are not measured. docs/tuning.md gives their sources."""
 
 import math
 import re
@@ -11,11 +11,11 @@ from hvdtrain.strategy.values import means_nothing
 from hvdtrain.tuning.schedule import Stage, phases_of, significant, spans_of
 from hvdtrain.tuning.survey import Survey
 
-SMALL_IMAGE = 64  # pixels a side
+SMALL_IMAGE = 64  # the largest side, in pixels, of an image that counts as small
 IMBALANCED = 3
 _SMALL_IMAGE_MODELS = ("resnet8", "resnet20", "resnet18_cifar")
 _PIXELS_A_BATCH = 256 * 224**2  # ResNet-50 in fp16 then fits in 16 GB
-_SMALLEST_SLICE = 8  # for batch norm
+_SMALLEST_SLICE = 8  # batch norm needs at least this many images
 _EPOCHS_FOR_RANDAUGMENT = 100
 _IMAGES_FOR_THE_BACKBONE = 64
 
@@ -25,7 +25,7 @@ class Machine:
     ranks: int
     is_gpu: bool
     has_fast_bf16: bool
-    name: str  # of the card, or the number of cores
+    name: str  # the GPU's model, or the number of CPU cores
 
 
 def default_model(data: Survey, machine: Machine, budget: float) -> str:
@@ -41,10 +41,10 @@ class Recipe:
     data: Survey
     machine: Machine
     pretrained_size: int = 224
-    batch: int = 0  # of a slice
-    epochs: float = 1  # about; the longer a run, the more it is regularised
+    batch: int = 0  # the batch size of one slice
+    epochs: float = 1  # approximate; a longer run gets more regularisation
     has_time_for_backbone: bool = True
-    is_unattended: bool = False  # the table is trained at once, before anyone has read it
+    is_unattended: bool = False  # training starts at once, before anyone has read the table
 
     @property
     def is_finetuning(self) -> bool:
@@ -52,8 +52,10 @@ class Recipe:
 
     @property
     def keeps_pictures_whole(self) -> bool:
-        """Whether pictures are neither cropped nor mirrored. Nothing tells us that a class is not a mark in a corner,
-        or the mirror image of another class."""
+        """Whether images are neither cropped nor mirrored.
+
+        Both could change the label: a class may be defined by a mark in a corner, or be another class's mirror
+        image."""
         return self.is_finetuning or self.is_unattended
 
     @property
@@ -70,7 +72,7 @@ class Recipe:
 
     @property
     def useful_steps(self) -> int:
-        """Beyond these, fine-tuning mostly learns the images by heart."""
+        """The number of steps after which fine-tuning mostly memorises the training images."""
         return max(200 if self.trains_backbone else 100, 20 * (self.data.images // self.global_batch))
 
     @property
@@ -88,7 +90,9 @@ class Recipe:
 
     @property
     def stride(self) -> int:
-        """About how many pixels make one cell of the last feature map. A user's model is taken to suit the data."""
+        """The approximate size in pixels of one cell of the last feature map.
+
+        A user's model is assumed to have a stride that suits the data."""
         model = self.given["model"]
         is_small = model in _SMALL_IMAGE_MODELS or (":" in model and self.data.side <= SMALL_IMAGE)
         return 4 if is_small else 2 * self.patch if self.patch else 32
@@ -103,7 +107,9 @@ class Recipe:
         return str(self.given.get("optimizer", "nesterov" if is_resnet and not self.is_finetuning else "adamw")).lower()
 
     def batch_for(self, samples: float, size: int) -> int:
-        """The batch that training can use grows with the samples that it will see, not with the model."""
+        """Returns the batch size of a slice.
+
+        The useful batch size grows with the number of samples that the run will see, not with the model's size."""
         fewest = 64 if self.machine.is_gpu or self.stride < 16 else 32
         wanted = max(fewest, samples ** (2 / 3) / 43 / self.slices)
         room = max(_SMALLEST_SLICE, _PIXELS_A_BATCH / size**2)
@@ -113,7 +119,7 @@ class Recipe:
 
     @property
     def usual_rate(self) -> float:
-        """Where the trials start. It grows about with the root of the batch."""
+        """The learning rate at which the search starts. It grows roughly with the square root of the batch size."""
         traits = OPTIMIZERS[self.optimizer]
         if traits.usual_rate is not None:
             at_128 = traits.usual_rate * (traits.finetuning_factor if self.is_finetuning else 1)
@@ -144,7 +150,7 @@ class Recipe:
         return self.data.imbalance >= IMBALANCED and not is_chosen
 
     def values(self, stages: Sequence[Stage], steps: int, rate: float, every_epochs: float = 0) -> dict[str, Any]:
-        """The table, as its file holds it."""
+        """Returns the table's contents, as they are written to its file."""
         warm_up = 0.1 if self.is_finetuning else 0.2
         spans = spans_of(stages, steps, rate, self.head_rate, warm_up)
         phases = phases_of(spans, self.data.images, self.global_batch)
@@ -172,7 +178,7 @@ class Recipe:
         keys: dict[str, Any] = {"optimizer": self.optimizer}
         if OPTIMIZERS[self.optimizer].decouples_decay:
             keys["weight_decay"] = 0.01 if self.is_finetuning else 0.05
-        else:  # what decay takes from the weights over a whole run is about the same in all of the shipped tables
+        else:  # weight decay x learning rate x steps is about the same in all of the shipped tables
             keys["weight_decay"] = significant(min(max(2 / (rate * steps), 5e-5), 5e-4), 1)
         keys |= {} if self._is_plain_convnet else {"clip_norm": 1}
         smooths = (self.is_finetuning or self.epochs >= 20) and not self.given.get("task")
@@ -185,9 +191,11 @@ class Recipe:
         if not self.data.validation_images:
             return {"enabled": False}
         keys: dict[str, Any] = {"every_epochs": every_epochs}
-        # The default crop follows the training crop. Ours is known, so objects can look as large as they did in it.
+        # Choose the evaluation crop so that objects look as large as in our training crop, instead of the table's
+        # default.
         if not (self.keeps_pictures_whole or "crop_area" in self.given.get("every_phase", {})):
             keys["crop_fraction"] = round(max(0.875, math.sqrt((1 + self.crop_area) / 2)), 3)
-        if self.data.imbalance >= IMBALANCED and not self.data.is_multi_label:  # mAP weighs the classes alike already
+        # mAP already weights all classes equally.
+        if self.data.imbalance >= IMBALANCED and not self.data.is_multi_label:
             keys["metric"] = "balanced_top1"
         return keys

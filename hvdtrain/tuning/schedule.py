@@ -1,21 +1,21 @@
-"""Stages and a number of steps, as a table's phases. Every phase has steps, however few the images."""
+"""Converts stages and a step count into a table's phases. Every phase gets at least one step, even with few images."""
 
 import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-_FIRST_RATE = 0.1  # of the highest
+_FIRST_RATE = 0.1  # the warm-up starts at this share of the peak learning rate
 
 
 class Stage(NamedTuple):
     size: int
-    share: float = 1  # of the steps
+    share: float = 1  # this stage's share of the run's steps
     frozen: bool = False
 
 
 class Span(NamedTuple):
-    """One phase, in steps."""
+    """One phase, with its start and end in steps."""
 
     stage: Stage
     start: int
@@ -24,8 +24,10 @@ class Span(NamedTuple):
 
 
 def spans_of(stages: Sequence[Stage], steps: int, rate: float, head_rate: float, warm_up: float) -> list[Span]:
-    """The rate rises for `warm_up` of the steps that train the whole model, then falls in a line to zero, straight
-    through the changes of size. A frozen stage comes first, and has a falling rate of its own."""
+    """Divides the steps into phases, each with its first and last learning rate.
+
+    The learning rate rises during the first `warm_up` share of the steps that train the whole model. It then falls
+    linearly to zero, regardless of changes in image size. A frozen stage comes first, and has its own falling rate."""
     total = math.fsum(stage.share for stage in stages)
     lengths = [max(1, round(steps * stage.share / total)) for stage in stages]
     ends = list(itertools.accumulate(lengths))
@@ -48,7 +50,9 @@ def spans_of(stages: Sequence[Stage], steps: int, rate: float, head_rate: float,
 
 
 def phases_of(spans: Sequence[Span], images: int, global_batch: int) -> list[dict[str, Any]]:
-    """Each ends at the shortest decimal that gives it its steps to within a hundredth."""
+    """Converts spans in steps to phases in epochs.
+
+    Each phase ends at the epoch with the fewest decimals that gives it the wanted number of steps to within 1%."""
     a_pass = images // global_batch
     phases = []
     start = 0.0

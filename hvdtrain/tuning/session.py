@@ -1,4 +1,4 @@
-"""One start of `tune`: join the ranks, look at the data, measure, write the table."""
+"""Runs `tune`: joins the other ranks, surveys the data, takes measurements and writes the table."""
 
 import functools
 import os
@@ -28,7 +28,7 @@ from hvdtrain.tuning.writing import describe_augmentation, describe_rate, descri
 
 
 def tune(options: TuneOptions) -> dict[str, Any]:
-    """Call it inside `noting_stop_signals`."""
+    """Tunes and writes a table, and returns a summary. Call it inside `noting_stop_signals`."""
     clock = Clock()
     out = options.out
     if options.budget is None or out is None:
@@ -54,7 +54,10 @@ def tune(options: TuneOptions) -> dict[str, Any]:
 
 
 def finished_log(table: Path, request: dict[str, Any], replacing_flag: str) -> Log | None:
-    """A table that exists may have been edited, or a run may depend on it, so it stays as it is."""
+    """Returns the log of an existing table that was tuned for this request, or None if there is no table.
+
+    Any other existing table raises InputError. It is not replaced, because the user may have edited it, or a run may
+    depend on it."""
     if not os.access(table, os.F_OK):
         return None
     log = read_log(log_beside(table))
@@ -69,7 +72,7 @@ def finished_log(table: Path, request: dict[str, Any], replacing_flag: str) -> L
 
 
 class Tuning:
-    """Every rank must make the same calls."""
+    """Takes the measurements and writes the table. Every rank must make the same calls."""
 
     def __init__(
         self, options: TuningOptions, cluster: Cluster, clock: Clock, stop: StopRequests, is_ceiling: bool = False
@@ -81,7 +84,7 @@ class Tuning:
         self._clock = clock
         self._stop = stop
         self._request = Request(options.budget, options.sizes, options.batch_size, options.lr, is_ceiling)
-        self._unpaid = 0.0  # seconds that neither tuning nor the run is charged for
+        self._unpaid = 0.0  # seconds that are already counted, or that count for neither tuning nor the run
         with cluster.pulse.doing("indexing the data", slow=True):
             data = survey_data(options.data_dir, options.label_base, cluster.pulse.tick)
         if len(set(cluster.allgather(data.fingerprint))) > 1:
@@ -135,7 +138,8 @@ class Tuning:
         key = Log.key_of(question)
         if key not in log.measurements or not log.measurements[key].answers(question):
             self._stop.leave_if_wanted()
-            # A run that is a command of its own will take as long as this one to join its ranks and open its data.
+            # A run started by a separate command will need as long as this process did to join its ranks and open its
+            # data.
             joining = self._clock.this_start - self._unpaid if not (log.measurements or self._request.is_ceiling) else 0
             found = measure()
             now = self._clock.this_start
@@ -157,7 +161,7 @@ def _machine(cluster: Cluster) -> Machine:
 
 
 def _keys_of_pretrained(given: dict[str, Any]) -> tuple[dict[str, Any], int]:
-    """The keys that name their model, and the size that they were trained at."""
+    """Returns the table keys that name the pretrained weights' model, and the image size that it was trained at."""
     from hvdtrain.models.pretrained import load_pretrained
     from hvdtrain.models.spec import ModelSpec
 

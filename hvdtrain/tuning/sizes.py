@@ -1,4 +1,4 @@
-"""Which image sizes a run passes through."""
+"""Chooses the image sizes that a run trains at."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from hvdtrain.tuning.recipe import Recipe
 from hvdtrain.tuning.schedule import Stage
 
-_STAGES = ((0.5, 0.45), (0.7, 0.35), (1, 0.2))  # of the last size, and of the steps
+_STAGES = ((0.5, 0.45), (0.7, 0.35), (1, 0.2))  # each stage's share of the final image size, and of the steps
 _HEAD_SHARE = 0.25
 _FEWEST_SAMPLES = 40_000
 _FEWEST_FINETUNING_SAMPLES = 6_000
 
 
 def ladder(recipe: Recipe) -> list[int]:
-    """The candidate sizes. Small images are enlarged only as far as the model needs."""
+    """Returns the candidate image sizes. Small images are enlarged only as far as the model needs."""
     stride = recipe.stride
     side = recipe.data.side
     if recipe.is_finetuning:
@@ -25,7 +25,9 @@ def ladder(recipe: Recipe) -> list[int]:
 
 
 def stages_up_to(last: int, sizes: Sequence[int], recipe: Recipe) -> list[Stage]:
-    """Pretrained weights have already learned what small images would teach."""
+    """Returns the stages of a run whose final image size is `last`.
+
+    Fine-tuning uses only that size, because pretrained weights have already learned what small images would teach."""
     if recipe.is_finetuning:
         rest = [Stage(last, 1 - _HEAD_SHARE)] if recipe.trains_backbone else []
         return [Stage(last, _HEAD_SHARE if rest else 1, frozen=True), *rest]
@@ -37,8 +39,10 @@ def stages_up_to(last: int, sizes: Sequence[int], recipe: Recipe) -> list[Stage]
 
 
 def last_size(sizes: Sequence[int], recipe: Recipe, samples_at: Callable[[int], float]) -> int:
-    """The largest at which the budget still buys enough samples. More pixels pay only once the model has learned what
-    fewer can show. Up to five cells a side it gains so much from each that they pay even within one epoch."""
+    """Returns the largest image size at which the run can still train on enough samples within its budget.
+
+    More pixels help only after the model has learned what smaller images can show. The exception is a last feature map
+    of up to five cells a side, where each extra cell helps so much that it pays off even within one epoch."""
 
     def needed(size: int) -> float:
         cells = size / recipe.stride

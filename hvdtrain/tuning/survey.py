@@ -1,4 +1,4 @@
-"""What a prepared set is like, as far as its index says."""
+"""Summarises a prepared data set from its index."""
 
 import shlex
 from collections.abc import Callable
@@ -19,7 +19,7 @@ class Survey:
     sides: dict[str, int]  # for each size folder, the median short side of its images
     images: int
     classes: int
-    imbalance: float  # the largest class over the smallest that has any images
+    imbalance: float  # the size of the largest class divided by that of the smallest non-empty class
     validation_images: int
     fingerprint: str
     is_multi_label: bool = False
@@ -29,7 +29,7 @@ class Survey:
         return max(self.sides.values())
 
     def folder_for(self, size: int) -> str:
-        """The cheapest to decode of those that have enough pixels."""
+        """Returns the size folder that is cheapest to decode among those with enough pixels for `size`."""
         return min(self.sides, key=lambda name: (self.sides[name] < min(size, self.side), self.sides[name]))
 
 

@@ -1,4 +1,4 @@
-"""From a budget to a table, as one sequence. Every decision follows from measurements that all ranks share."""
+"""Turns a time budget into a table, one decision at a time. Every decision uses measurements that all ranks share."""
 
 import itertools
 import math
@@ -18,16 +18,16 @@ from hvdtrain.tuning.recipe import Recipe
 from hvdtrain.tuning.schedule import Stage, significant
 from hvdtrain.tuning.sizes import ladder, last_size, stages_up_to
 
-_AIM = 0.97  # of the budget
+_AIM = 0.97  # the share of the budget that the run aims to use
 _FEWEST_STEPS = 10
 _ROUNDS = 3
 _WORTHWHILE_SPEED_UP = 1.15
-_EVALUATION_SHARE = 0.02  # of the run
-_SPARE_EVALUATION_SHARE = 0.25  # of a run that ends before its budget does
-_TRIAL_STEPS = 50  # at least: fewer say nothing
-_BACKBONE_STEPS = 40  # likewise
+_EVALUATION_SHARE = 0.02  # the share of the run's time for evaluations
+_SPARE_EVALUATION_SHARE = 0.25  # the same share, for a run that has budget to spare
+_TRIAL_STEPS = 50  # the minimum length of a trial; shorter trials are uninformative
+_BACKBONE_STEPS = 40  # with fewer steps than this, only the head is fine-tuned
 
-# Takes what is asked, and how to measure it if it has not been.
+# Returns the logged measurement for a question, or takes the measurement with the given function if there is none.
 Recall = Callable[[object, Callable[[], Measurement]], Measurement]
 
 
@@ -37,11 +37,11 @@ class Request:
     sizes: Sequence[int] = ()
     batch: int | None = None
     rate: float | None = None
-    is_ceiling: bool = False  # tuning is paid from the budget, and the run may end sooner
+    is_ceiling: bool = False  # the budget also covers tuning, and the run may use less than all of it
 
     @property
     def allowance(self) -> float:
-        """For measuring. A little is kept back for starting and leaving Python."""
+        """The seconds available for measuring. A little time is reserved for starting and exiting Python."""
         return self.budget / 6 if self.is_ceiling else 0.47 * self.budget - 1.5
 
 
@@ -61,7 +61,7 @@ class Tuned:
 
 
 def first_table(recipe: Recipe, request: Request) -> Values:
-    """A model that is built for this can run every table that the tuner will try."""
+    """Returns the table to build the model for. That model can run every table that the tuner will try."""
     sizes = sorted({*request.sizes}) or ladder(recipe)
     recipe = replace(recipe, batch=min(request.batch or 1, recipe.data.images // recipe.slices))
     stages = [Stage(sizes[0], 1, recipe.is_finetuning), Stage(sizes[-1])]
@@ -78,7 +78,7 @@ class Tuner:
         self._sizes = sorted({*request.sizes}) or ladder(recipe)
         self._spent = 0.0
         self._asked = set[str]()
-        self._timed: Counter[Shape] = Counter()  # for how many milliseconds
+        self._timed: Counter[Shape] = Counter()  # the milliseconds for which each shape has been timed
         self._why_fixed: str | None = None
         if request.batch and request.batch * recipe.slices > recipe.data.images:
             raise InputError(
@@ -96,8 +96,10 @@ class Tuner:
         return replace(self._write(stages, rate), trials=trials, trial_steps=trial_steps)
 
     def _choose_last_size(self) -> int:
-        """With it the batch and the augmentation. Where shapes compile, there may be time for only one, so the first
-        is the likeliest to be kept. Elsewhere it is the cheapest."""
+        """Chooses the final image size, which also sets the batch size and augmentation.
+
+        If each shape needs compiling, there may be time to measure only one size, so the search starts with the size
+        most likely to be kept. Otherwise it starts with the cheapest size."""
         size = self._sizes[-1 if self._costs.compiles_each_shape else 0]
         self._recipe = replace(self._recipe, batch=self._request.batch or self._recipe.batch_for(0, size))
         self._time(Stage(size, frozen=self._recipe.is_finetuning))
@@ -117,13 +119,13 @@ class Tuner:
             if shape in self._costs.speeds:
                 break
             self._time(last)
-        if self._recipe.uses_randaugment:  # which the timing so far may have lacked
+        if self._recipe.uses_randaugment:  # the timings so far may not have included RandAugment
             self._timed.clear()
             self._time(Stage(size))
         return size
 
     def _choose_stages(self, size: int) -> list[Stage]:
-        """A smaller size has to be faster than the next by more than compiling it costs."""
+        """Chooses the stages. A smaller image size is used only if it saves more time than compiling for it costs."""
         *earlier, last = self._stages_up_to(size)
         stages = [last]
         costs = self._costs
@@ -165,8 +167,10 @@ class Tuner:
             self._report(f"evaluating at {size} px takes {found.seconds:.1f} s")
 
     def _find_rate(self, stages: list[Stage]) -> tuple[float, dict[float, float | None], int]:
-        """A trial is the run in small, at its cheapest size. It is judged by its last training losses, which says
-        something only while images are still new to the model. The validation images are never used."""
+        """Returns the peak learning rate, the loss of each trial, and the number of steps in a trial.
+
+        A trial is a shortened run at the cheapest image size. It is scored by its final training loss, which is
+        meaningful only before the model has memorised the images. The validation images are never used."""
         recipe = self._recipe
         steps = self._steps(stages)
         if self._request.rate or not recipe.trains_backbone:
@@ -191,9 +195,9 @@ class Tuner:
         return choose_rate(trials, recipe.usual_rate, length / steps), trials, length
 
     def _time_again(self, stages: list[Stage]) -> None:
-        """The run's length rests on these few figures, and a machine's speed drifts."""
+        """Times the chosen stages again, because the run's length depends on these few timings and speeds drift."""
         if self._steps(stages) < self._steps(stages, 0.7 * self._run_seconds) + 1:
-            return  # the run ends long before its budget does
+            return  # the run ends well within its budget
         speeds = [self._costs.speed(Shape.of(stage, self._recipe)) for stage in stages]
         weights = [stage.share * speed.seconds for stage, speed in zip(stages, speeds, strict=True)]
         seconds = min(self._left - sum(speed.setup for speed in speeds), 3 * self._second_look) / 1.2
@@ -221,7 +225,7 @@ class Tuner:
         if recipe.evaluates and (affordable := min(20, int(for_looks / a_look))) > 1:
             periods = (digit * 10.0**power for power in itertools.count(-1) for digit in (1, 2, 5))
             every = next(period for period in periods if steps / an_epoch / period <= affordable)
-        for _ in range(2):  # the count of evaluations depends on the length, and the length on it
+        for _ in range(2):  # the number of evaluations and the number of steps depend on each other
             steps = max(_FEWEST_STEPS, self._steps(stages, evaluations=evaluations))
             values = recipe.values(stages, steps, rate, every)
             plan = Plan(table_from_values(values), recipe.data.images)
@@ -241,7 +245,7 @@ class Tuner:
 
     @property
     def _glance(self) -> float:
-        """Seconds for a first timing."""
+        """The seconds to spend on the first timing of a shape."""
         return min(self._request.budget / 60, 3)
 
     @property
@@ -257,7 +261,7 @@ class Tuner:
         return min(steps, self._recipe.useful_steps) if self._request.is_ceiling else steps
 
     def _samples_at(self, size: int) -> int:
-        """That the budget buys, even where the run would not need them all."""
+        """Returns how many samples fit in the budget at this final size, even if the run would not need them all."""
         return (
             self._costs.steps_in(self._run_seconds, self._stages_up_to(size), self._recipe) * self._recipe.global_batch
         )
@@ -270,7 +274,7 @@ class Tuner:
         return guess.compile + max(self._glance, 6 * guess.seconds) < self._left
 
     def _probe(self, stage: Stage) -> Values:
-        """Long enough that timing never meets an image twice, unless the set is small."""
+        """Returns a table for timing a stage. It is long enough that no image repeats, unless the data set is small."""
         recipe = self._recipe
         return recipe.values([stage], min(2000, recipe.data.images // recipe.global_batch), recipe.usual_rate / 10)
 

@@ -1,4 +1,4 @@
-"""A tuned table as commented YAML, and as the fields of `--json`."""
+"""Formats a tuned table as commented YAML, and as the output of `--json`."""
 
 import io
 import textwrap
