@@ -9,7 +9,7 @@ from hvdtrain.runs.job import Job
 from hvdtrain.runs.options import TrainOptions
 from hvdtrain.version import VERSION
 
-# Flags that decide when the ranks meet.
+# The flags that affect when ranks communicate, and so must be the same on all ranks.
 _SHARED_FLAGS = (
     "bucket_mb",
     "log_every",
@@ -36,7 +36,8 @@ def check_ranks_agree(cluster: Cluster, job: Job, options: TrainOptions) -> None
     if cluster.size > 1:
         facts["version of Horovod"] = version("horovod")
     own = _flatten(facts)
-    first_host, first = cluster.broadcast((cluster.host, own))  # so that no rank holds a table for each of the others
+    # A broadcast, so that no rank has to hold every other rank's table.
+    first_host, first = cluster.broadcast((cluster.host, own))
     complaint = None
     if differing := [name for name in first | own if first.get(name) != own.get(name)]:
         listed = "; ".join(f"{name} is {own.get(name)}, not {first.get(name)}" for name in differing[:5])

@@ -1,4 +1,4 @@
-"""What a run tells people at its start and its end."""
+"""The messages that a run prints at its start and its end."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -46,7 +46,7 @@ def describe_start(replica: Replica, state: RunState, options: TrainOptions) -> 
         )
     if advice := rank_count_advice(plan, cluster.size):
         yield advice
-    in_use = spec.normalisation  # a resumed run keeps its own
+    in_use = spec.normalisation  # a resumed run keeps the normalisation that it began with
     is_rescaled = all(getattr(in_use, key) == values for key, values in rescaled_statistics(table).items())
     if is_rescaled and (notice := rescaling_notice(table)):
         yield notice

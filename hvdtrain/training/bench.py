@@ -26,7 +26,7 @@ from hvdtrain.training.warm_up import warm_up
 def bench(table: Table, options: BenchOptions, cluster: Cluster, clock: Clock) -> Speeds:
     table = settle_ranks(table, cluster.sharing_ranks, options.num_gpus)
     job = open_data(table, options, cluster, StopRequests(clock, None), first_step=0)
-    download(job.splits.values(), cluster.pulse.tick)  # or the network would be timed
+    download(job.splits.values(), cluster.pulse.tick)  # so that the timings do not include downloads
     replica, _ = build_replica(job, cluster, options, None)
     replica = warm_up(replica, 0, say if cluster.rank == 0 else lambda message: None)
     segments = replica.learner.network.segments
@@ -97,7 +97,8 @@ def _seconds_a_call(cluster: Cluster, call: Callable[[], tf.Tensor], seconds: fl
 
 
 def _mean_evaluation_seconds(replica: Replica, seconds: float) -> float:
-    """Returns the mean over the run's evaluations. Those after the first find some of their images in memory."""
+    """Returns the mean time of the run's evaluations. After the first one, some of their images are cached in
+    memory."""
     if not replica.evaluators:
         return 0
     cluster = replica.cluster

@@ -43,7 +43,8 @@ def build_replica(
     if resumed and resumed.state.order_version > ORDER_VERSION:
         raise InputError(f"this run uses sample order {resumed.state.order_version}, which needs a newer hvdtrain.")
     earlier_parts = resumed.state.splits if resumed else None
-    parts_per_slice(job.plan, cluster.sharing_ranks, earlier_parts)  # refuses a rank count before the slow work
+    # Rejects an impossible rank count before the slow work.
+    parts_per_slice(job.plan, cluster.sharing_ranks, earlier_parts)
     precision = job.table.precision_on(cluster.device.is_gpu)
     spec, model, tensors = resumed_model(job, resumed, precision) if resumed else new_model(job, cluster, precision)
     learner = build_learner(job, cluster, model, spec, tensors, options.bucket_mb)
@@ -88,7 +89,8 @@ def build_learner(
 
 def build_optimizer(table: Table) -> Optimizer:
     traits = OPTIMIZERS[table.optimizer]
-    settings = {key: getattr(table, key) for key in traits.keys if key != "momentum"}  # which follows a schedule
+    # Momentum is scheduled, so it is passed with each step.
+    settings = {key: getattr(table, key) for key in traits.keys if key != "momentum"}
     rule = functools.partial(RULES[table.optimizer], **settings)
     return Optimizer(rule, traits.slots, traits.decouples_decay, table.clip_norm, table.ema)
 
@@ -153,7 +155,7 @@ def class_weights(job: Job) -> np.ndarray | None:
 
 
 def _balanced(job: Job) -> np.ndarray:
-    """Returns weights under which every class has the same total, and the average image has the weight 1."""
+    """Returns class weights that give every class the same total weight, and the average image a weight of 1."""
     split = job.training_split(job.plan.phases[0])
     if split is None:
         raise InputError(f"{job.table.place('class_weights')}: synthetic vectors have no class counts to balance.")

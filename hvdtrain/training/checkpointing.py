@@ -1,4 +1,4 @@
-"""Takes checkpoints, and finds the one to resume from."""
+"""Saves checkpoints, and finds the one to resume from."""
 
 import copy
 from collections import Counter, deque
@@ -16,11 +16,11 @@ from hvdtrain.runs.folder import RunFolder
 from hvdtrain.terminal import warn
 from hvdtrain.training.divergence import check_tensors
 
-_MAX_IN_FLIGHT = 3  # each holds a copy of the state; past this, training waits for the disk
+_MAX_IN_FLIGHT = 3  # pending saves; each holds a copy of the state, so beyond this training waits for the disk
 
 
 class Saver:
-    """Training waits only for the copy to host memory; a thread does the rest."""
+    """Saves checkpoints in a background thread. Training waits only for the copy to host memory."""
 
     def __init__(self, cluster: Cluster, write: Callable[[Checkpoint], None] | None) -> None:
         """`write` is None on the ranks that keep no checkpoints."""
@@ -37,7 +37,7 @@ class Saver:
             self._in_flight.append(self._thread.submit(self._write, Checkpoint(copy.deepcopy(state), tensors, metrics)))
 
     def wait(self, leaving: int = 0) -> None:
-        """Also raises the error of any save that has failed."""
+        """Waits until at most `leaving` saves are pending. Raises the error of any save that has failed."""
         while self._in_flight and (len(self._in_flight) > leaving or self._in_flight[0].done()):
             self._in_flight.popleft().result()
             self._cluster.pulse.tick()
@@ -64,7 +64,9 @@ class Saver:
 
 
 def newest_checkpoint(cluster: Cluster, folder: RunFolder | None) -> Checkpoint | None:
-    """The newest whole copy on any host, sent to every rank. None only for a run that has never saved."""
+    """Finds the newest intact checkpoint on any host, and sends it to every rank.
+
+    Returns None only if the run has never saved a checkpoint."""
     own, problems = folder.checkpoints.newest_whole() if folder else (None, [])
     if folder and not (own or problems) and (saved := folder.read_summary().get("checkpoint_step")) is not None:
         problems = [f"the checkpoint of step {saved} is gone from {folder.checkpoints.path}"]

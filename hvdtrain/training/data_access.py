@@ -1,4 +1,6 @@
-"""Opens a job's data on every host, fetched from a store, or staged or warmed where that is asked for."""
+"""Opens a job's data on every host, downloading it if it is in an object store.
+
+If asked, it also stages the data on a local disk or reads it into the page cache."""
 
 import threading
 import time
@@ -15,7 +17,7 @@ from hvdtrain.stores.path import StorePath
 from hvdtrain.strategy.table import Table
 from hvdtrain.training.stopping import StopRequests
 
-_SECONDS_WORTH_INTERRUPTING = 5  # a shorter start-up runs on to a checkpoint
+_SECONDS_WORTH_INTERRUPTING = 5  # a shorter start-up ignores a stop request, and continues to a checkpoint
 
 
 def open_data(table: Table, options: JobOptions, cluster: Cluster, stop: StopRequests, first_step: int) -> Job:
@@ -38,7 +40,8 @@ def open_data(table: Table, options: JobOptions, cluster: Cluster, stop: StopReq
         require_room(needed)
         with cluster.pulse.doing("fetching the data", slow=True):
             download(needed[:1], on_progress)
-        download_in_background(needed[1:], cluster.pulse.tick)  # a step that waits for them has not hung
+        # ticks, so that a step that waits for a download is not reported as hung.
+        download_in_background(needed[1:], cluster.pulse.tick)
     if options.warm and not options.stage_dir and cluster.local_rank == 0:
         threading.Thread(
             target=_warm, args=[[split for split in needed if not split.fetch]], name="warm", daemon=True
@@ -54,6 +57,6 @@ def _in_order_of_need(job: Job, first_step: int) -> list[Split]:
 
 
 def _warm(splits: list[Split]) -> None:
-    """While the model is built and compiled."""
-    with suppress(InputError):  # training meets the same fault, and reports it
+    """Reads the shards into the page cache while the model is built and compiled."""
+    with suppress(InputError):  # training will hit the same error and report it
         warm(dict.fromkeys(shard for split in splits for shard in split.shards))

@@ -1,6 +1,6 @@
-"""The ranks' side of `hvdtrain doctor`: real collectives, and what each rank sees. Rank 0 prints one line of JSON.
+"""The part of `hvdtrain doctor` that runs on each rank. It runs real collectives and reports what the rank sees.
 
-Its arguments are the device, and `train` for --gpu_check."""
+Rank 0 prints the findings as one line of JSON. The arguments are the device, and `train` for --gpu_check."""
 
 import json
 import os
@@ -41,7 +41,7 @@ def diagnose(cluster: Cluster) -> dict[str, Any]:
 
 
 def _allreduce(cluster: Cluster, floats: int) -> tuple[float, bool]:
-    """The median time of a sum to which every rank adds something else, and whether it came out right."""
+    """Returns the median time of an allreduce, and whether its sum was right. Each rank adds a different value."""
     tf = import_tensorflow()
     seconds = []
     with tf.device(cluster.device.name):
@@ -62,7 +62,7 @@ def main() -> int:
         return error.exit_code
     findings = diagnose(cluster)
     if sys.argv[2:] == ["train"]:
-        from hvdtrain.training.gpu_check import check_training  # only now may TensorFlow be imported
+        from hvdtrain.training.gpu_check import check_training  # TensorFlow must not be imported before `connect`
 
         findings["training"] = check_training(cluster)
     if cluster.rank == 0:

@@ -1,4 +1,4 @@
-"""Stops a run that has stopped learning because nothing is finite. All ranks find that at the same step."""
+"""Stops a run whose loss, gradients or weights are no longer finite. All ranks detect this at the same step."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from hvdtrain.engine.learner import LossScale
 from hvdtrain.runs.checkpoint_store import CheckpointStore
 from hvdtrain.strategy.plan import Plan
 
-_MAX_SKIPPED_IN_A_ROW = 20  # enough for a dynamic scale to fall from its start to 1
+_MAX_SKIPPED_IN_A_ROW = 20  # enough for a dynamic loss scale to fall from its initial value to 1
 _GENTLER = (
     "Lower the learning rate, warm up for longer or set clip_norm, and run the command again, without --clear_log."
 )
@@ -17,7 +17,7 @@ _GENTLER = (
 
 class Diverged(Exception):
     def __init__(self, cause: str, advice: str = _GENTLER, ruined_at: int | None = None) -> None:
-        """`ruined_at` is the first step whose weights are to blame."""
+        """`ruined_at` is the first step whose weights already cause the divergence."""
         super().__init__(cause)
         self._advice = advice
         self._ruined_at = ruined_at
@@ -30,11 +30,11 @@ class Diverged(Exception):
 
 
 def check_steps(plan: Plan, scaling: LossScale, scale: float, steps_done: int, skipped: int) -> None:
-    """Raises if too many steps were skipped in a row. `skipped` counts those at the end of `steps_done`."""
+    """Raises `Diverged` if too many steps in a row were skipped. `skipped` counts those among the latest steps."""
     if skipped < min(_MAX_SKIPPED_IN_A_ROW, plan.total_steps):
         return
     if scaling.is_dynamic and scale > 1 and steps_done < plan.total_steps:
-        return  # the scale is still on its way down
+        return  # the dynamic loss scale is still falling
     cause = (
         f"the loss or its gradients were NaN or infinite in each of steps {steps_done - skipped} to {steps_done - 1}, "
         "which were all skipped."

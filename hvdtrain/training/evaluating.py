@@ -1,4 +1,4 @@
-"""One evaluation of a run: the table's set, the raw weights beside their average, and the named sets."""
+"""Runs one evaluation during training: the main set, the raw weights if there is an EMA, and the named sets."""
 
 import time
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from hvdtrain.training.replica import Replica
 def evaluate_all(
     replica: Replica, batch_norm: PreciseBN, wants_to_stop: Callable[[], bool]
 ) -> tuple[Scores, dict[str, Any]] | None:
-    """Returns the main scores, and the record's fields for the others. Returns None if a stop cut any of them short."""
+    """Returns the main scores, and the record's fields for the other scores. Returns None if interrupted by a stop."""
     weights = batch_norm.weights()
     if (scores := replica.evaluator.evaluate(weights, wants_to_stop)) is None:
         return None
@@ -52,7 +52,7 @@ def note_evaluation(run: RunState, job: Job, scores: Scores, others: dict[str, A
         "time": time.strftime("%Y-%m-%d %H:%M:%S"),
     }
     run.worst_classes = scores.worst_classes(job.class_names)
-    if result[metric] is None:  # a user's metric was NaN, which is neither a gain nor a sign of a plateau
+    if result[metric] is None:  # a user's metric was NaN, which counts neither as an improvement nor towards a plateau
         run.evaluation |= {"plateau": previous["plateau"]} if "plateau" in previous else {}
         return run.evaluation
     if plateau := job.table.eval.plateau:
@@ -65,7 +65,9 @@ def note_evaluation(run: RunState, job: Job, scores: Scores, others: dict[str, A
 def follow_plateau(
     plateau: Plateau, so_far: dict[str, Any] | None, metric: str, score: float, epoch: float
 ) -> dict[str, Any]:
-    """Returns the score to beat, and how many evaluations have not. Small gains add up until they pass `min_delta`."""
+    """Returns the score to beat, and the number of evaluations that have failed to beat it.
+
+    Small improvements accumulate until they exceed `min_delta`."""
     if so_far is None or _gain(metric, so_far["score"], score) > plateau.min_delta + 1e-12:
         return {"score": score, "waited": 0}
     return so_far | {"waited": so_far["waited"] + (epoch > plateau.after_epoch)}

@@ -1,4 +1,4 @@
-"""The ranks' side of `hvdtrain doctor --gpu_check`: trains on made-up images, and checks the results."""
+"""The part of `hvdtrain doctor --gpu_check` that runs on each rank: trains on synthetic images and checks results."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,7 +26,7 @@ from hvdtrain.training.warm_up import warm_up
 
 _STEPS = 30
 _UNTIMED_STEPS = 5
-# LAMB's update has the most reductions, and so the most ways to differ between ranks.
+# The ViT uses LAMB, whose update has the most reductions and so is the most likely to differ between ranks.
 _RESNET = {"model": "resnet50", "optimizer": "nesterov", "every_phase": {"lr": 0.01}}
 _VIT = {"model": "vit_s16", "optimizer": "lamb", "every_phase": {"lr": 0.003}}
 _ON_GPU = [(_RESNET, 64, 128), (_VIT, 64, 128)]  # a table, the batch size and the image size
@@ -34,7 +34,7 @@ _ON_CPU = [(_RESNET | {"model": "resnet8"}, 8, 16), (_VIT | {"model_options": {"
 
 
 def check_training(cluster: Cluster) -> list[dict[str, Any]]:
-    """Returns each model's findings, which are the same on every rank. On a CPU, small models rehearse the check."""
+    """Returns each model's findings, which are the same on every rank. On a CPU, the check uses small models."""
     return [_check_model(cluster, *trial) for trial in (_ON_GPU if cluster.device.is_gpu else _ON_CPU)]
 
 
@@ -48,7 +48,8 @@ def _check_model(cluster: Cluster, settings: dict[str, Any], batch_size: int, im
     table = settings | {"phases": phases, "loss_scale": 1024}
     replica = warm_up(replica_without_data(table | {"precision": "fp16", "xla": True}, cluster), 0, tell)
     with tf.device("/CPU:0"):
-        # Batch norm sees the parts of a batch that did not fit, so the reference must cut it in the same way.
+        # If a batch was split to fit in memory, batch norm sees each part separately. So the reference must split it
+        # the same way.
         alone = Cluster(Device(False, cluster.device.cores))
         reference = replica_without_data(table | {"precision": "fp32", "xla": False}, alone, replica.parts_per_slice)
         expected = _gradients(reference, made_up_batch(reference, cluster.rank))
@@ -110,15 +111,16 @@ def _gradients(replica: Replica, batch: Batch) -> dict[str, np.ndarray]:
 
 
 def _worst_error(gradients: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray]) -> tuple[float | None, str]:
-    """Returns the largest relative error of any tensor, and its name. A gradient that is all but zero consists of
-    rounding, so its error is taken relative to a typical one."""
+    """Returns the largest relative error of any tensor's gradient, and that tensor's name.
+
+    A gradient near zero is mostly rounding error, so its error is measured relative to the median gradient norm."""
     norms = {name: float(np.linalg.norm(gradient)) for name, gradient in expected.items()}
     floor = np.median(list(norms.values()))
     errors = [np.linalg.norm(gradients[name] - expected[name]) / max(norm, floor) for name, norm in norms.items()]
-    worst = int(np.argmax(errors))  # which prefers a NaN
+    worst = int(np.argmax(errors))  # argmax picks a NaN first
     return _finite_or_none(errors[worst]), list(norms)[worst]
 
 
 def _finite_or_none(number: float) -> float | None:
-    """JSON has no NaN."""
+    """Returns None in place of NaN or infinity, which JSON cannot represent."""
     return float(number) if np.isfinite(number) else None

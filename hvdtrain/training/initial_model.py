@@ -1,4 +1,4 @@
-"""The model that a job begins with: a checkpoint's, or a new one made on rank 0."""
+"""Builds the model that a job starts with, from a checkpoint or from new weights made on rank 0."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -34,7 +34,9 @@ class InitialModel(NamedTuple):
 
 
 def settle_model(table: Table, cluster: Cluster, resumed: Checkpoint | None) -> Table:
-    """Names the model of a table that leaves it to the weights. A resumed run does not need them for that."""
+    """Fills in the table's model if the table leaves the choice to the pretrained weights.
+
+    A resumed run takes the model from its checkpoint, so it does not need to read the pretrained weights."""
     choice = None
     if table.model == FROM_WEIGHTS and table.pretrained and cluster.rank == 0:
         if resumed:
@@ -69,7 +71,7 @@ def new_model(job: Job, cluster: Cluster, precision: str) -> InitialModel:
         white=job.white,
         resizes_for_teacher=True,
     )
-    if spec.name in application_names():  # some scale their input themselves
+    if spec.name in application_names():  # some of these models scale their input themselves
         spec = replace(spec, normalisation=application_normalisation(spec.name))
     pretrained = None
     if cluster.rank == 0:

@@ -1,4 +1,4 @@
-"""Shares a host's cores and memory out to its ranks' input."""
+"""Divides a host's cores and memory between the input pipelines of its ranks."""
 
 import math
 from collections import defaultdict
@@ -20,13 +20,13 @@ from hvdtrain.strategy.plan import PlannedPhase
 from hvdtrain.terminal import warn
 
 _GB = 10**9
-_BYTES_A_RANK = 4 * _GB  # left for TensorFlow, its compiler and the workers
+_BYTES_A_RANK = 4 * _GB  # reserved for TensorFlow, its compiler and the input workers
 _GPU_CACHE_GB = 2
 _CORES_THAT_THREADS_FILL = 2
 
 
 def allot_resources(job: Job, cluster: Cluster, options: JobOptions, first_step: int) -> Resources:
-    """Every rank must call it."""
+    """Chooses this rank's input workers and image caches. Every rank must call it."""
     cores = cluster.device.cores
     processes = options.input_workers
     if processes is None:
@@ -42,7 +42,8 @@ def allot_resources(job: Job, cluster: Cluster, options: JobOptions, first_step:
         resources, job, cluster, phases, _GPU_CACHE_GB * cluster.device.is_gpu if on_device is None else on_device
     )
     budget = _host_budget(cluster, options.cache_gb)
-    resources.evaluation_bytes = budget / cluster.local_size  # first, since a byte of these saves the most time
+    # The evaluation cache comes first, because it saves the most time per byte.
+    resources.evaluation_bytes = budget / cluster.local_size
     _share_on_host(resources, job, cluster, phases, budget - _evaluation_bytes(job) * cluster.local_size / cluster.size)
     return resources
 
@@ -62,7 +63,7 @@ def _augments_on_device(cluster: Cluster, options: JobOptions, phases: list[Plan
 def _host_budget(cluster: Cluster, gigabytes: float | None) -> float:
     if gigabytes is not None:
         return gigabytes * _GB
-    return max(0, usable_memory() - _BYTES_A_RANK * cluster.local_size) / 2  # the rest caches files
+    return max(0, usable_memory() - _BYTES_A_RANK * cluster.local_size) / 2  # the other half is left for the page cache
 
 
 def _evaluation_bytes(job: Job) -> int:
@@ -74,7 +75,7 @@ def _evaluation_bytes(job: Job) -> int:
 
 
 def _by_split(job: Job, phases: list[PlannedPhase]) -> dict[Split, list[PlannedPhase]]:
-    """In the order of first use."""
+    """Groups the phases by their training split, in the order in which the splits are first used."""
     groups = defaultdict(list)
     for phase in phases:
         split = job.training_split(phase)
@@ -103,7 +104,9 @@ def _load_on_device(
 
 
 def _share_on_host(resources: Resources, job: Job, cluster: Cluster, phases: list[PlannedPhase], budget: float) -> None:
-    """One rank on each host makes the caches, and its budget holds. They take no memory until they are filled."""
+    """Sets up the image caches that a host's ranks share. The caches take no memory until they are filled.
+
+    The first rank on each host creates them, and its budget applies to the whole host."""
     groups = _by_split(job, phases)
     made = [SharedFile() for _ in groups] if cluster.local_rank == 0 else []
     offers = cluster.allgather((cluster.host, budget, [file.invitation() for file in made]))
@@ -112,7 +115,7 @@ def _share_on_host(resources: Resources, job: Job, cluster: Cluster, phases: lis
         if host == cluster.host and invitations and not any(files):
             budget = their_budget
             files = [SharedFile.join(invitation) for invitation in invitations]
-    cluster.barrier()  # the invitations had to hold until now
+    cluster.barrier()  # the invitations must stay valid until every rank has joined
     if groups and not any(files) and budget > 0:
         warn(f"rank {cluster.rank} cannot reach the memory of its host's first rank, so it keeps no decoded images.")
 

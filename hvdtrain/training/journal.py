@@ -1,4 +1,6 @@
-"""The run folder's logs and summary. Only rank 0 writes them; every rank keeps the log's end, for its checkpoints."""
+"""Writes the run folder's logs and summary.
+
+Only rank 0 writes them. Every rank keeps the most recent log lines, which go into its checkpoints."""
 
 import json
 import sys
@@ -15,7 +17,7 @@ from hvdtrain.version import VERSION
 
 class Journal:
     def __init__(self, folder: RunFolder | None, options: TrainOptions) -> None:
-        """`folder` is None on the ranks that stay silent."""
+        """`folder` is None on the ranks that write nothing."""
         self._folder = folder
         self._tail = LogTail()
         self._summary_lock = threading.Lock()  # the checkpoint writer and the watchdog update it too
@@ -24,7 +26,7 @@ class Journal:
         self.is_open = False
 
     def open(self, table: dict[str, Any], metrics: str) -> None:
-        """Rewinds the logs to a checkpoint's `metrics`. Until then, they stay as the last job left them."""
+        """Rewinds the logs to a checkpoint's `metrics`. Before this call, the logs stay as the last job left them."""
         records = list(read_records(metrics.splitlines(keepends=True), "the checkpoint's metrics.jsonl"))
         for record in records:
             self._tail.add(record["step"], logs.metrics_line(record))
@@ -38,7 +40,7 @@ class Journal:
         return self._tail.text()
 
     def tell(self, message: str, on_screen: bool = True) -> None:
-        """Adds a line for people to the text log, and shows it."""
+        """Adds a message to the text log, and prints it."""
         if self.screen and on_screen:
             print(message + "\n", end="", file=self.screen, flush=True)
         if self._folder:

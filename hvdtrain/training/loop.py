@@ -23,7 +23,9 @@ from hvdtrain.training.stopping import Goals, Outcome
 
 
 class Loop:
-    """Every decision here follows from the step, the shared state or the votes, so all ranks take the same."""
+    """Runs the steps, evaluations and checkpoints.
+
+    Every decision depends only on the step number, the shared state or the votes, so all ranks decide the same."""
 
     def __init__(self, replica: Replica, batch_norm: PreciseBN, run: RunState, session: Session) -> None:
         self._replica = replica
@@ -58,7 +60,8 @@ class Loop:
         with closing(self._replica.batches(steps)) as batches:
             while not outcome:
                 at = self._plan.at(run.step)
-                is_first = at.step in (steps.start, at.phase.start_step)  # workers start, and caches are cold
+                # These steps are slow, since workers start and caches are cold.
+                is_first = at.step in (steps.start, at.phase.start_step)
                 with session.doing("reading data", "input", slow=is_first):
                     batch = next(batches)
                 with session.doing(f"training step {at.step}", "train", slow=is_first):
@@ -98,7 +101,7 @@ class Loop:
         self._report_steps()
 
     def _between_steps(self, votes: Votes) -> Outcome | None:
-        """Evaluates and saves if it is time to. Returns how the run has ended, if it has."""
+        """Evaluates and saves if either is due. Returns the outcome if the run has ended, and otherwise None."""
         run = self._run
         session = self._session
         stop = votes.stop
@@ -110,12 +113,12 @@ class Loop:
             scores = self._evaluate()
             stop = scores is None
         outcome = self._outcome(stop)
-        # The details come before the checkpoint, after which a restart would find nothing left to do.
+        # Write the details before the checkpoint, because a restart from that checkpoint would not evaluate again.
         if scores and (run.is_best if run.default_checkpoint() == "best" else outcome):
             job = self._replica.job
             tick = self._cluster.pulse.tick
             session.keep_details(lambda: find_details(scores, job.class_names, job.evaluation_source(), run.step, tick))
-        # While steps are being skipped, new checkpoints would only push out the last good ones.
+        # Skip periodic checkpoints while steps are being skipped, because they would only replace the last good ones.
         if not session.is_saved and (
             outcome or run.is_best or (self._save_is_due(votes) and not self._skipped_in_a_row)
         ):
@@ -144,7 +147,7 @@ class Loop:
         return Outcome("stopped", "--max_steps") if self._run.step >= self._goals.last_step else None
 
     def _evaluate(self) -> Scores | None:
-        """Returns None if a stop cut the evaluation short. The resumed run then starts with it."""
+        """Evaluates and reports the scores. Returns None if interrupted by a stop; the resumed run evaluates first."""
         session = self._session
         with session.doing("evaluating", "eval"):
             evaluated = evaluate_all(self._replica, self._batch_norm, session.wants_to_stop)
@@ -175,7 +178,9 @@ class Loop:
         return Votes(self._session.wants_to_stop(), save=0 < 60 * minutes <= time.monotonic() - self._saved_at)
 
     def _mention_skips(self) -> None:
-        """A dynamic loss scale overflows now and then by design. Without one, skipped steps are lost training."""
+        """Reports newly skipped steps, since they are lost training.
+
+        Nothing is reported with a dynamic loss scale, which overflows now and then by design."""
         scaling = self._replica.learner.scaling
         if (new := self._session.skipped_steps - self._mentioned_skips) and not scaling.is_dynamic:
             advice = " A lower --loss_scale may help." if scaling.initial > 1 else ""

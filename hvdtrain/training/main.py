@@ -29,7 +29,7 @@ def train(options: TrainOptions, callback: Callback | None = None) -> tuple[dict
     cluster, watchdog = join_job(options, Patience(options.hang_timeout, options.slow_timeout))
 
     with ExitStack() as cleanup, watchdog:
-        # Only now may TensorFlow be imported.
+        # TensorFlow must not be imported before `join_job`.
         from hvdtrain.training.loop import Loop
         from hvdtrain.training.session import Session
         from hvdtrain.training.startup import start_up
@@ -42,5 +42,5 @@ def train(options: TrainOptions, callback: Callback | None = None) -> tuple[dict
         outcome = Loop(replica, batch_norm, state, session).run()
         session.record_end(state, outcome)
     if observer and observer.error:
-        raise observer.error  # only now, with the run saved
+        raise observer.error  # raised only now that the run has been saved
     return session.journal.summary, outcome.exit_code

@@ -1,9 +1,11 @@
-"""Measures batch norm's statistics for the weights that are scored and saved.
+"""Measures batch norm's statistics for the weights that are evaluated and saved.
 
-Moving averages describe the weights of earlier steps, so a short or fast run can score at chance with a model that has
-learned, and nothing makes them fit a weight average. This is "precise BN": Wu and Johnson, "Rethinking 'Batch' in
-BatchNorm". It runs the training step's own program on the latest batches, so no model is compiled and no image read.
-"""
+Moving averages describe the weights of earlier steps. In a short or fast run, they can make a model that has learned
+score at chance level. They also need not match the weight average (EMA). So the statistics are measured afresh, which
+is "precise BN" (Wu and Johnson, "Rethinking 'Batch' in BatchNorm").
+
+The measurement reruns the training step's compiled program on the latest batches, so it needs no extra compilation and
+reads no images."""
 
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -32,11 +34,13 @@ def _momenta(replica: Replica) -> dict[str, float]:
 
 
 class PreciseBN:
-    """The statistics follow from the weights and the step, and measuring changes no state. So a run does not depend on
-    when it was evaluated, saved or resumed."""
+    """Keeps the latest batches, and measures batch norm's statistics on them when the weights are needed.
+
+    The statistics depend only on the weights and the step, and measuring changes no training state. So a run's results
+    do not depend on when it was evaluated, saved or resumed."""
 
     def __init__(self, replica: Replica, resumed: Mapping[str, np.ndarray] | None = None) -> None:
-        """`resumed` are the tensors of the checkpoint that the run began from, which has measured statistics."""
+        """`resumed` holds the tensors of the checkpoint that the run resumed from, with their measured statistics."""
         self._replica = replica
         self._state = replica.learner.state
         self._segments = replica.learner.network.segments
@@ -55,15 +59,17 @@ class PreciseBN:
         self._unmeasured: PlannedStep | None = None  # the latest step, until its weights have been measured
 
     def before_step(self, at: PlannedStep, batch: Batch) -> None:
-        """Keeps the batch for measuring. A backbone that freezes at this step gets its measured statistics, since
-        from now on training uses them."""
+        """Keeps the batch for measuring.
+
+        If the backbone is frozen at this step, it gets its measured statistics, because training uses them from now
+        on."""
         if not self._momenta:
             return
         begins_phase = at.step == at.phase.start_step
         if begins_phase and at.step and at.phase.settings.freeze_backbone:
             for group in self._weights:
                 self._state.set_statistics(group, self.weights(group).statistics)
-        if begins_phase or self._latest_batches.maxlen is None:  # or it is the first step since resuming
+        if begins_phase or self._latest_batches.maxlen is None:  # maxlen is None at the first step after resuming
             self._latest_batches = deque(maxlen=batches_kept(self._replica, at.phase))
         self._latest_batches.append(batch)
         self._unmeasured = at
@@ -81,8 +87,9 @@ class PreciseBN:
         return Weights(weights.trainable, self._flats(named))
 
     def checkpoint_tensors(self) -> dict[str, np.ndarray]:
-        """Returns the state, in which `model/` and `ema/` have the measured statistics. The moving averages lie beside
-        them, for resuming. All ranks must call it."""
+        """Returns the tensors for a checkpoint. All ranks must call it.
+
+        `model/` and `ema/` hold the measured statistics. The moving averages are stored separately, for resuming."""
         self._measure_if_stale()
         tensors = self._state.copy_to_host()
         measured = {f"{group}/{name}": it for group, own in self._measured.items() for name, it in own.items()}
@@ -92,7 +99,7 @@ class PreciseBN:
         if (at := self._unmeasured) is None:
             return
         steps = range(max(at.phase.start_step, at.step + 1 - batches_kept(self._replica, at.phase)), at.step + 1)
-        if missing := steps[: len(steps) - len(self._latest_batches)]:  # they ran before the run was resumed
+        if missing := steps[: len(steps) - len(self._latest_batches)]:  # these steps ran before the run was resumed
             with closing(self._replica.batches(missing)) as batches:
                 self._latest_batches.extendleft(reversed([next(batches) for _ in missing]))
         for group, weights in self._weights.items():
@@ -101,8 +108,10 @@ class PreciseBN:
         self._unmeasured = None
 
     def _measure(self, phase: PlannedPhase) -> dict[str, np.ndarray]:
-        """Returns the mean of the batches' statistics. A step reports (1 - momentum) x (a batch's statistics - the
-        stored ones), so storing the mean so far gives the next term of a running mean. A frozen layer reports zero."""
+        """Returns the mean of the kept batches' statistics.
+
+        A step reports (1 - momentum) x (the batch's statistics - the stored statistics). With the mean so far as the
+        stored statistics, that gives the next term of a running mean. A frozen layer reports zero."""
         replica = self._replica
         layout = self._layout
         mean = layout.pack(self._named(self._state.model.statistics))
@@ -112,7 +121,7 @@ class PreciseBN:
         for batch in self._latest_batches:
             sums = replica.step.local_sums(batch, replica.share(phase))
             movement = replica.cluster.allreduce_array(sums.metrics.numpy()[-layout.size :]) / replica.learner.slices
-            if np.isfinite(movement).all():  # training skips a batch that overflows, too
+            if np.isfinite(movement).all():  # skip a batch that overflows, as training does
                 count += 1
                 mean = (mean + gains * movement / count).astype(np.float32)
                 self._state.set_statistics("model", self._flats(layout.unpack(mean)))

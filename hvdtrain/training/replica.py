@@ -23,18 +23,20 @@ from hvdtrain.tasks.evaluation import Evaluator, UserMetric
 @dataclass(frozen=True)
 class PhaseExecution:
     parts_per_slice: int
-    overlap: bool  # of the allreduce with the backward pass
+    overlap: bool  # whether the allreduce overlaps the backward pass
 
 
 @dataclass(frozen=True, eq=False)
 class Replica:
-    """It never changes. When the job, the ranks or the memory do, a new one is made around the same `step`."""
+    """One rank's immutable setup for training and evaluating.
+
+    When the job, the ranks or the available memory change, a new replica is made that reuses the same `step`."""
 
     step: Step
     job: Job
     cluster: Cluster
     resources: Resources
-    allreduce: GradientAllreduce | None  # None for a rank that is alone
+    allreduce: GradientAllreduce | None  # None if there is only one rank
     phases: tuple[PhaseExecution, ...]
     evaluation_batch_size: int
 
@@ -49,7 +51,8 @@ class Replica:
         earlier_parts: list[int] | None = None,
     ) -> "Replica":
         """`earlier_parts` is what `parts_per_slice` was before the run was resumed."""
-        if overlap is None:  # within a host, the allreduce is too quick to repay what cutting the backward pass costs
+        # Within one host, the allreduce is so fast that splitting the backward pass costs more than it saves.
+        if overlap is None:
             overlap = cluster.size > cluster.local_size
         allreduce = None
         if cluster.sharing_ranks > 1:

@@ -1,4 +1,4 @@
-"""A rank's hold on the run folder: its lock, heartbeat, logs, checkpoints and summary."""
+"""Manages a rank's use of the run folder: the lock, heartbeat, logs, checkpoints and summary."""
 
 import os
 import time
@@ -39,9 +39,9 @@ _RECORD_FIELDS = ("kind", "step", "epoch", "raw", "sets", "only_answer", "number
 
 
 class Session:
-    """It lasts from one start of a run to its end. A run that is resumed twice has three sessions."""
+    """One start of a run, until it ends or stops. A run that is resumed twice has three sessions."""
 
-    is_logged: Every  # once it is open
+    is_logged: Every  # set by `open`
 
     def __init__(
         self, options: TrainOptions, cluster: Cluster, clock: Clock, callback: Observer | None, cleanup: ExitStack
@@ -53,13 +53,15 @@ class Session:
         self.folder = folder_to_work_in(options.log_dir)
         self.journal = Journal(self.folder if cluster.rank == 0 else None, options)
         self._observers = [callback] if callback and cluster.rank == 0 else []
-        cleanup.callback(self._close_observers)  # last of all: a grace period belongs to the checkpoint
+        # Runs last, so that a shutdown's grace period goes to the checkpoint first.
+        cleanup.callback(self._close_observers)
         self._lock = _claim_folder(cluster, self.folder, options.replicate_checkpoints, cleanup)
         self._state: RunState | None = None
         self.is_saved = False
         self.skipped_steps = 0
         self._clears = options.clear_log and not (self._lock and self.folder.was_cleared_for(options.clear_once))
-        # This holds from a divergence to the next checkpoint, which has the table that the run went on with.
+        # This flag stays set from a divergence until the next checkpoint, which stores the table that the run continued
+        # with.
         earlier = self.earlier_run.read_summary() if self.earlier_run else {}
         self.has_diverged = cluster.any_rank(earlier.get("diverged"))
         self.stop = StopRequests(clock, options.time_limit, self.folder if cluster.rank == 0 else None)
@@ -70,7 +72,7 @@ class Session:
 
     @property
     def earlier_run(self) -> RunFolder | None:
-        """The folder, if this rank holds it and the run in it is to be continued."""
+        """The run folder, if this rank holds its lock and the run in it is to be resumed. Otherwise None."""
         return self.folder if self._lock and not self._clears else None
 
     def wants_to_stop(self) -> bool:
@@ -87,7 +89,7 @@ class Session:
             yield
 
     def open(self, state: RunState, resumed: Checkpoint | None, plan: Plan) -> None:
-        """Brings the folder back to `state`'s step."""
+        """Rewinds the run folder to `state`'s step, and starts the logs and the observers."""
         self._state = state
         self.clock.resume(state.clock)
         with self.folder.writing(self.folder.path):
@@ -148,7 +150,7 @@ class Session:
             observer.close()
 
     def keep_details(self, find: Callable[[], tuple[Details, list[Mistake]]]) -> None:
-        """Writes details/. A failure is only a warning, since they can be made again from the checkpoint."""
+        """Writes details/. A failure is only a warning, because the details can be recomputed from the checkpoint."""
         with self.doing("writing the details", "eval", slow=True):
             try:
                 if self.cluster.rank == 0:
@@ -174,7 +176,9 @@ class Session:
             self.folder.deliver(self.cluster.pulse.tick)
 
     def fail_as_diverged(self, divergence: Diverged) -> NoReturn:
-        """Ends the job. All ranks must call it, so that none ends it before rank 0 has noted why."""
+        """Ends the job with a divergence error.
+
+        All ranks must call it, so that no rank exits before rank 0 has recorded the cause."""
         with self.doing("saving", "save", slow=True):
             self.saver.wait()
             self.journal.summarise(diverged=True)
@@ -185,10 +189,10 @@ class Session:
         try:
             self._note_failure(verdict)
         finally:
-            self.folder.hand_over()  # with several ranks the process ends next, with no clean-up
+            self.folder.hand_over()  # with several ranks, the process exits next without running its clean-up
 
     def _note_failure(self, verdict: Verdict) -> None:
-        """Notes the failure in the summary, unless a start was refused: that leaves an earlier run's as it was."""
+        """Records the failure in the summary. If the start was rejected, an earlier run's summary is left unchanged."""
         if self.cluster.rank > 0 or (not self.journal.is_open and os.access(self.folder.summary, os.F_OK)):
             return
         fields = {
@@ -198,12 +202,12 @@ class Session:
             "skipped_steps": self.skipped_steps,
             "world_size": self.cluster.size,
         }
-        with suppress(HvdtrainError):  # the folder may be the failure
+        with suppress(HvdtrainError):  # the failure may be that the folder cannot be written
             self.journal.summarise(**fields)
             self.journal.tell(f"{verdict.traceback}{ERROR_PREFIX}{verdict.message}", on_screen=False)
-        self.saver.close()  # a checkpoint on its way to disk is good, so let it arrive
+        self.saver.close()  # a checkpoint that is being written is valid, so let it finish
         with suppress(HvdtrainError):
-            self.journal.summarise(**fields)  # over that checkpoint's earlier step
+            self.journal.summarise(**fields)  # that checkpoint has just written an earlier step to the summary
         self._end_observers()
         self._close_observers()
 
@@ -251,10 +255,13 @@ def _progress(state: RunState, saved: Checkpoint | None) -> dict[str, Any]:
 
 
 def _claim_folder(cluster: Cluster, folder: RunFolder, replicate: bool, cleanup: ExitStack) -> RunLock | None:
-    """Rank 0 holds the run folder. With `replicate`, so does one rank on each host that has a folder of its own."""
+    """Locks the run folder on rank 0, and returns this rank's lock, if any.
+
+    With `replicate`, one rank also takes a lock on each other host that does not share rank 0's folder."""
     lock = folder.claim() if cluster.rank == 0 else None
     token = cluster.broadcast(lock and lock.token)
-    replicate = replicate and folder.address == folder.path  # every host reaches a store
+    # An object store needs no copies, since every host can reach it.
+    replicate = replicate and folder.address == folder.path
     if replicate and cluster.rank > 0 and cluster.local_rank == 0 and lock_token(folder.path) != token:
         try:
             lock = folder.claim()

@@ -1,4 +1,4 @@
-"""Takes a run from its table to a replica that is ready for the next step."""
+"""Starts or resumes a run: turns its table into a replica that is ready for the next step."""
 
 import time
 from dataclasses import replace
@@ -36,14 +36,14 @@ _UNDO = "Undo the change, choose another --log_dir, or give --clear_log."
 
 
 def start_up(table: Table, session: Session) -> tuple[Replica, PreciseBN, RunState]:
-    """Returns all that the loop needs. All ranks must call it.
+    """Returns everything that the training loop needs. All ranks must call it.
 
-    Whatever can refuse a command comes before the folder changes, so a typo deletes nothing."""
+    Every check that can reject the command runs before the run folder is changed, so a typo deletes nothing."""
     cluster = session.cluster
     options = session.options
     earlier = session.earlier_run
 
-    # What has this run done so far?
+    # Find the checkpoint to resume from, if any, and complete the table.
     resumed = newest_checkpoint(cluster, earlier)
     if resumed:
         started_with = cluster.broadcast(logged_strategy(earlier) if earlier else None)
@@ -56,7 +56,7 @@ def start_up(table: Table, session: Session) -> tuple[Replica, PreciseBN, RunSta
         table = settle_model(table, cluster, resumed)
     note_named_by_user(name for _, name in table.user_code())
 
-    # Is this the same job on every rank, and the job that was stopped?
+    # Check that every rank has the same job, and that it matches the job being resumed.
     job = open_data(table, options, cluster, session.stop, resumed.state.step if resumed else 0)
     check_ranks_agree(cluster, job, options)
     goals = Goals(job.plan, options)
@@ -82,7 +82,8 @@ def start_up(table: Table, session: Session) -> tuple[Replica, PreciseBN, RunSta
     if goals.has_work_left(state):
         with session.doing("compiling", "compile", slow=True):
             replica = warm_up(replica, state.step, session.journal.tell, session.wants_to_stop)
-    # Batch norm sees the parts of a slice, so a resumed run must cut the same, even with more memory.
+    # Batch norm sees each part of a slice separately, so a resumed run must split slices the same way, even with more
+    # memory.
     state.splits = replica.parts_per_slice
     return replica, PreciseBN(replica, resumed.tensors if resumed else None), state
 
@@ -101,7 +102,7 @@ def _model_identity(replica: Replica, resumed: Checkpoint | None, log_dir: Path)
 
 
 def _teacher_identity(replica: Replica, resumed: Checkpoint | None) -> _Identities:
-    """Returns what decides the teacher's answers. Refuses to resume with a teacher that would give others."""
+    """Returns what determines the teacher's outputs. Refuses to resume if the teacher has changed."""
     if not isinstance(task := replica.learner.task, Distillation):
         return {}
     stored = resumed.state.data.get("teacher", {}) if resumed else {}
@@ -116,9 +117,9 @@ def _teacher_identity(replica: Replica, resumed: Checkpoint | None) -> _Identiti
 def _code_identity(
     table: Table, fingerprints: Fingerprints, resumed: Checkpoint | None, has_diverged: bool
 ) -> _Identities:
-    """Returns the fingerprints of the user's own parts. Refuses to resume with a part that has been edited.
+    """Returns the fingerprints of the user's own code. Refuses to resume if that code has been edited.
 
-    After a divergence the user may mend them. An edited metric only makes the run forget its best score."""
+    Edits are allowed after a divergence. An edited metric is also allowed, but resets the run's best score."""
     stored = resumed.state.data.get("code", {}) if resumed else {}
     for (role, name), path in table.user_code().items():
         was = stored.get(f"{role} {name}")
@@ -167,6 +168,6 @@ def _measure_the_same(was: Evaluation, now: Evaluation) -> bool:
 
 
 def _forget_scores(state: RunState) -> None:
-    """Earlier scores that measured something else are no mark to beat."""
+    """Resets the best score and the plateau count, because earlier scores are not comparable with the new ones."""
     state.best = None
     (state.evaluation or {}).pop("plateau", None)

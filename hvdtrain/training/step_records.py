@@ -7,10 +7,10 @@ from hvdtrain.strategy.plan import Plan, PlannedStep
 
 
 class Every:
-    """Keeps every evaluation, every nth training step and the last one."""
+    """A filter that keeps every evaluation record, and the records of every nth training step and the last step."""
 
     def __init__(self, steps: int | None, plan: Plan) -> None:
-        """0 keeps the last step of each epoch. None keeps about 40 steps of the run, at most 100 apart."""
+        """With `steps` 0, keeps the last step of each epoch. With None, keeps about 40 steps, at most 100 apart."""
         self._steps = min(100, plan.total_steps // 40 or 1) if steps is None else steps
         self._plan = plan
 
@@ -23,7 +23,9 @@ class Every:
 
 
 class StepRecorder:
-    """A record's speed and input wait are measured since the last logged step, without evaluations and saves."""
+    """Builds each step's record.
+
+    Speed and input wait are measured since the last logged step, and exclude evaluations and saves."""
 
     def __init__(self, clock: Clock, is_logged: Every) -> None:
         self._clock = clock

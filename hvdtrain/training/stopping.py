@@ -1,4 +1,4 @@
-"""When a run ends: the goals that all ranks share, and this rank's reasons to ask for a stop."""
+"""Decides when a run ends: from the goals that all ranks share, or from this rank's requests to stop."""
 
 import os
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from hvdtrain.strategy.plan import Plan
 
 class Outcome(NamedTuple):
     status: str
-    reason: str  # for people
+    reason: str  # shown to the user
     exit_code: int = EXIT_DONE
     met_target: bool = False
 
@@ -55,7 +55,7 @@ class StoppedEarly(HvdtrainError):
 
 class StopRequests:
     def __init__(self, clock: Clock, time_limit: float | None, folder: RunFolder | None = None) -> None:
-        """With a `folder`, it watches for the stop file there."""
+        """If `folder` is given, a stop file in it also requests a stop."""
         self.reason: str | None = None
         self._clock = clock
         self._time_limit = time_limit
@@ -70,11 +70,12 @@ class StopRequests:
             self.reason = "the time limit"
         if self.reason is None and self._folder and os.access(self._folder.stop_file, os.F_OK):
             with self._folder.writing(self._folder.obeyed_stop_file):
-                self._folder.stop_file.replace(self._folder.obeyed_stop_file)  # or the resumed run would stop again
+                # Renamed so that the resumed run does not stop again.
+                self._folder.stop_file.replace(self._folder.obeyed_stop_file)
             self.reason = "the stop file"
         return self.reason is not None
 
     def leave_if_wanted(self) -> None:
-        """Raises if a stop is wanted. Long work calls it while there is no state to save yet."""
+        """Raises `StoppedEarly` if a stop was requested. Long tasks call it while there is no state to save yet."""
         if self.wanted():
             raise StoppedEarly(f"stopped by {self.reason} during start-up. Run the same command again.")

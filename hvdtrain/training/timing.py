@@ -17,9 +17,9 @@ from hvdtrain.training.replica import Replica
 
 T = TypeVar("T")
 
-CACHED_STEPS = 16  # a phase whose images all fit in the cache is timed on this many steps, over and over
+CACHED_STEPS = 16  # a phase whose images all fit in the cache is timed by repeating this many steps
 _MOST_CALLS = 512
-_COLD_SECONDS = 2  # a first evaluation that is shorter may be mostly what happens only once
+_COLD_SECONDS = 2  # a first evaluation that is shorter than this may be mostly one-off setup
 
 
 def timed(cluster: Cluster, work: Callable[[], T]) -> tuple[float, T]:
@@ -33,8 +33,8 @@ def timed(cluster: Cluster, work: Callable[[], T]) -> tuple[float, T]:
 def steady_seconds(cluster: Cluster, run: Callable[[int], object], seconds: float) -> tuple[float, int]:
     """Returns the time of one call, and the number of calls made. `run(n)` makes n calls, for about `seconds` in all.
 
-    The first calls may only take batches that were waiting, so they count only if there is no time for more. All ranks
-    make the same number of calls, since a call may be a collective."""
+    The first calls may only consume prefetched batches, so they count only if there is no time for more. All ranks make
+    the same number of calls, because a call may be a collective."""
 
     def each_of(count: int) -> float:
         return timed(cluster, lambda: run(count))[0] / count
@@ -76,10 +76,10 @@ def is_cached(replica: Replica, phase: PlannedPhase) -> bool:
 
 
 def evaluation_seconds(cluster: Cluster, evaluator: Evaluator, weights: Weights, seconds: float) -> tuple[float, float]:
-    """Estimates the time of an evaluation that reads its images, and of one that finds them all in memory.
+    """Estimates the time of an evaluation that reads its images, and of one that finds them all cached in memory.
 
-    It scores ever larger samples for about `seconds`. Each also pays for starting its input, so the lowest estimate is
-    the best."""
+    It scores larger and larger samples of the set for about `seconds`. Each sample's time includes starting the input
+    pipeline, so the lowest estimate is the most accurate."""
     everything = evaluator.data.batches
     images = sum(len(batch.indices) for batch in everything)
 
@@ -96,5 +96,5 @@ def evaluation_seconds(cluster: Cluster, evaluator: Evaluator, weights: Weights,
         lowest = min(lowest, whole)
         if lowest * share > (seconds / 2 if start else max(seconds, _COLD_SECONDS)) or 2 * stop > len(everything):
             return lowest, min(lowest, estimate(start, stop)[0]) if evaluator.data.keeps_images else lowest
-        start = stop  # other batches each time, since those that were read are kept
+        start = stop  # use new batches each time, because batches that were read are cached
         stop *= 2

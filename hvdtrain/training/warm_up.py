@@ -1,4 +1,4 @@
-"""Runs each shape that is still to come, changing no state. That compiles it, and proves that it fits in memory."""
+"""Runs each remaining input shape once without changing state, to compile it and check that it fits in memory."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,7 +25,7 @@ Tell = Callable[[str], None]
 def warm_up(
     replica: Replica, first_step: int, tell: Tell, wants_to_stop: Callable[[], bool] = lambda: False
 ) -> Replica:
-    """Returns a replica whose every phase and evaluation fits in memory. All ranks must call it."""
+    """Returns a replica adjusted so that every phase and evaluation fits in memory. All ranks must call it."""
     with emptied_on_failure(replica.cluster.device.compile_cache, tf.errors.OpError):
         _connect(replica, tell)
         fitted: dict[object, PhaseExecution] = {}
@@ -43,10 +43,10 @@ def warm_up(
 
 
 def _connect(replica: Replica, tell: Tell) -> None:
-    """Runs the first allreduces, and says what carries them.
+    """Runs the first allreduces, and reports which transport NCCL uses.
 
-    NCCL takes its memory then, from outside TensorFlow's pool, which never gives any back. So this has to come before
-    the pool has grown."""
+    NCCL allocates its memory at this point, outside TensorFlow's memory pool. The pool never releases memory, so this
+    must run before the pool has grown."""
     if replica.allreduce:
         replica.cluster.barrier()
         replica.allreduce.connect(replica.learner.zero_sums())
@@ -58,7 +58,7 @@ def _connect(replica: Replica, tell: Tell) -> None:
 
 
 def _fit_phase(replica: Replica, phase: PlannedPhase, tell: Tell) -> PhaseExecution:
-    """Finds a way to run the phase that fits on all ranks. It first gives up what changes no result."""
+    """Finds a way to run the phase that fits in memory on all ranks. It first tries savings that change no result."""
     cluster = replica.cluster
     batch_size = phase.settings.batch_size
     execution = replica.phases[phase.index]
@@ -82,7 +82,7 @@ def _fit_phase(replica: Replica, phase: PlannedPhase, tell: Tell) -> PhaseExecut
                 "Lower image_size or use a smaller model."
             )
         replica = replica.with_phase(phase.index, execution)
-    if execution.overlap and replica.allreduce:  # the one graph that holds both the model and collectives
+    if execution.overlap and replica.allreduce:  # the only graph that contains both the model and collectives
         sample = _sample_of(replica.micro_batches(phase))
         share = replica.share(phase, sample)
         replica.step.overlapped_sums(_blank_batch(replica, phase, sample), share, replica.allreduce).metrics.numpy()
@@ -90,9 +90,9 @@ def _fit_phase(replica: Replica, phase: PlannedPhase, tell: Tell) -> PhaseExecut
 
 
 def _try_step(replica: Replica, phase: PlannedPhase) -> None:
-    """Runs a step without collectives, in which a rank that ran out of memory would leave the others waiting.
+    """Runs a trial step without collectives, where a rank that ran out of memory would leave the others waiting.
 
-    In their place, it holds on to as much memory as their results and the waiting batches take."""
+    To be realistic, it holds as much extra memory as the collectives' results and the prefetched batches would take."""
     micro_batches = replica.micro_batches(phase)
     state = replica.learner.state
     waiting = BATCHES_ON_DEVICE + 2 + batches_kept(replica, phase) if replica.cluster.device.is_gpu else 0
@@ -105,7 +105,8 @@ def _try_step(replica: Replica, phase: PlannedPhase) -> None:
         device_effects.warm_up(phase.settings, count)
     sample = _sample_of(micro_batches)
     batch = _blank_batch(replica, phase, sample)
-    counters = state.snapshot(counters_only=True)  # a step that is not finite changes only these
+    # The NaN below makes the update skip the step, which changes only these.
+    counters = state.snapshot(counters_only=True)
     try:
         sums = replica.step.local_sums(batch, replica.share(phase, sample))
         replica.step.update(Sums(sums.gradients, sums.metrics * np.nan), batch).numpy()
@@ -145,13 +146,16 @@ def _runs_out_of_memory(attempt: Callable[..., None], *arguments: object) -> boo
 
 
 def _is_out_of_memory(error: tf.errors.OpError) -> bool:
-    """XLA's autotuner, and a copy to a full GPU, report it under other codes."""
+    """Returns whether the error means out of memory. XLA's autotuner and a copy to a full GPU use other error codes."""
     signs = ("RESOURCE_EXHAUSTED", "Dst tensor is not initialized")
     return isinstance(error, tf.errors.ResourceExhaustedError) or any(sign in error.message for sign in signs)
 
 
 def _sample_of(micro_batches: list[MicroBatchRange]) -> list[MicroBatchRange]:
-    """Returns one micro-batch of each size. Of several it keeps at least two, as the second holds the first's sums."""
+    """Returns the first micro-batch, and one of each size among the rest.
+
+    At least two are kept if there are several, because the second runs while the first one's sums are still in
+    memory."""
     by_size = {micro_batch.size: micro_batch for micro_batch in micro_batches[1:]}
     return micro_batches[:1] + list(by_size.values())
 

@@ -1,6 +1,6 @@
-"""What watches a run: the terminal, TensorBoard, trackers, the profiler and the user's callback.
+"""The observers of a run: the terminal, TensorBoard, trackers, the profiler and the user's callback.
 
-Observers live on rank 0 and only read. Each one sees every step, and chooses for itself which steps to keep."""
+Observers run on rank 0 and do not change training. Each one sees every step, and chooses which steps to keep."""
 
 import copy
 from collections.abc import Callable
@@ -16,20 +16,21 @@ class Observer:
     wants_to_stop = False
 
     def before_step(self, at: PlannedStep) -> None:
-        """Is called before the step is queued on the device."""
+        """Called before the step is queued on the device."""
 
     def on_record(self, record: Record) -> None:
-        """Is called with the record of every step and of every evaluation. On a GPU, a step's comes one step late."""
+        """Called with the record of every step and evaluation. On a GPU, a step's record arrives one step late."""
 
     def on_end(self, summary: dict[str, Any]) -> None:
-        """Is called when the run is done, stopped or has failed, after its last checkpoint."""
+        """Called when the run is done, has stopped or has failed, after its last checkpoint."""
 
     def close(self) -> None:
         """Releases what the observer holds. It may be called twice."""
 
 
 class CallbackObserver(Observer):
-    """Calls the user's function. If that raises, the run stops, and the error is kept until the run has been saved."""
+    """Calls the user's callback. If the callback raises, the run stops, and the error is kept until the run is
+    saved."""
 
     def __init__(self, callback: Callback) -> None:
         self._callback = callback

@@ -1,4 +1,4 @@
-"""TensorBoard's event file and its profiles, written with TensorFlow alone."""
+"""Writes TensorBoard's event file and profiles, using only TensorFlow."""
 
 import socket
 import time

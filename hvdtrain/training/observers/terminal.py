@@ -1,4 +1,4 @@
-"""Shows a run to people who are watching: a progress bar, and the records as a table that fits 80 characters."""
+"""Shows a run in the terminal: a progress bar, and the records as a table that fits in 80 columns."""
 
 import math
 import time
@@ -23,8 +23,8 @@ _WIDTHS = {
     "img/s": 7,
     "wait": 4,
 }
-_NAME_WIDTH = _WIDTHS["size"] + 1 + _WIDTHS["rate"]  # an evaluation's name takes the place of those two
-_ROWS_A_HEADER = 20  # so that one is always on the screen
+_NAME_WIDTH = _WIDTHS["size"] + 1 + _WIDTHS["rate"]  # an evaluation's name spans these two columns
+_ROWS_A_HEADER = 20  # so that a header is always on the screen
 _SECONDS_BETWEEN_DETAILS = 2
 
 
@@ -60,7 +60,7 @@ class Terminal(Observer):
 
 
 def progress_detail(plan: Plan, record: Record) -> str:
-    """Returns the text beside the progress bar. The time left takes a phase's cost to follow its pixels."""
+    """Returns the text beside the progress bar. The time left assumes that step time is proportional to pixels."""
     pixels_left = sum(
         (phase.end_step - max(phase.start_step, record["step"] + 1))
         * phase.global_batch

@@ -1,1 +1,1 @@
-"""Experiment trackers. Rank 0 feeds a process of its own, which alone imports a client and talks to its service."""
+"""Experiment trackers. Rank 0 sends records to a separate process, the only one that uses the tracker's client."""

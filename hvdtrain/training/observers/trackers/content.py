@@ -1,4 +1,4 @@
-"""What a tracker is told, in terms that fit every service."""
+"""The data that is sent to a tracker, in a form that suits every service."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from hvdtrain.runs.logs import Record
 
 DEFAULT_PROJECT = "hvdtrain"
-REPLACED = "hvdtrain.replaced"  # marks a tracked run whose last steps were trained again, differently, in another
+REPLACED = "hvdtrain.replaced"  # tags a tracked run whose last steps were retrained differently in a newer tracked run
 RUN_ID = "hvdtrain.run"
 TABLE_HASH = "start.table_sha256"
 
@@ -15,16 +15,16 @@ class TrackedRun(NamedTuple):
     id: str  # the same at every start of a run
     name: str
     started: float
-    parameters: dict[str, Any]  # what is computed
-    details: dict[str, Any]  # where and how, at this start
-    step: int  # of the checkpoint that this start goes on from
-    next_row: int  # the first that this checkpoint's log lacks
+    parameters: dict[str, Any]  # the table's settings, which determine what is computed
+    details: dict[str, Any]  # where and how this start runs
+    step: int  # the step of the checkpoint that this start resumes from
+    next_row: int  # the first row that is not in that checkpoint's log
 
     def is_rewind_of(self, tracked: Mapping[str, Any], next_row: int) -> bool:
-        """Whether a tracked run, with these details and results, holds steps that will now come out differently.
+        """Returns whether the tracked run, given its details and results, has steps that will now differ.
 
-        No service can delete them. After a mere kill they are repeated as they were, and may stay.
-        """
+        No service can delete logged steps. If the run was merely killed, its steps are repeated exactly and can
+        stay."""
         has_other_table = tracked.get(TABLE_HASH, self.details[TABLE_HASH]) != self.details[TABLE_HASH]
         has_diverged = str(tracked.get("result.diverged")) == "True"
         had_later_checkpoint = int(tracked.get("result.checkpoint_step") or 0) > self.step
@@ -41,21 +41,23 @@ class Point(NamedTuple):
 
 
 class Writer(Protocol):
-    """After any of these has raised, `connect` comes again, and then the call that failed."""
+    """Sends a run to one tracking service. If a method raises, `connect` is called again, and the call is retried."""
 
     def __init__(self, run: TrackedRun) -> None: ...
 
     def connect(self) -> str:
-        """Finds or creates the run, and learns which steps it has. Returns where people can see it."""
+        """Finds or creates the tracked run, and reads which steps it has. Returns where users can view the run."""
 
     def add(self, points: Sequence[Point]) -> None:
-        """Leaves out what the run has already."""
+        """Sends the points that the tracked run does not have yet."""
 
     def finish(self, result: dict[str, Any]) -> None: ...
 
 
 def row_of(kind: str, step: int) -> int:
-    """A record's place in the log. A stop may fall between the evaluation after N steps and the training step N."""
+    """Returns a record's position in the log.
+
+    The evaluation after N steps and training step N get separate rows, because a run may stop between them."""
     return 2 * step + (kind == "train")
 
 
@@ -66,7 +68,7 @@ def point_of(record: Record, time: float) -> Point:
 
 
 def flattened(value: Any, path: str = "") -> dict[str, Any]:
-    """Names are paths as `--set` takes them, such as `phases.0.lr`."""
+    """Flattens nested values into one dict, whose keys are paths as `--set` takes them, such as `phases.0.lr`."""
     if isinstance(value, list) and value and isinstance(value[0], dict):
         value = dict(enumerate(value))
     if not isinstance(value, dict):

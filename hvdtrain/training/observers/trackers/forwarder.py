@@ -1,7 +1,7 @@
-"""The process that talks to a tracker. Whatever its client does, it holds no lock and no thread that training needs.
+"""The process that talks to a tracker. It is separate so that the tracker's client can never block training.
 
-It reads JSON lines: the run, then points, then the result. Its exit code says whether the tracker has them all.
-"""
+It reads JSON lines: first the run, then points, then the result. Its exit code says whether the tracker got them
+all."""
 
 import importlib
 import json
@@ -37,11 +37,13 @@ class Inbox:
                 self.is_complete.set()
             else:
                 self.points.put(Point(*message["point"]))
-        os._exit(EXIT_FAILED)  # rank 0 is gone, and its successor must be the only writer
+        os._exit(EXIT_FAILED)  # rank 0 has died; exit so that the next start is the only writer
 
 
 def forward(inbox: Inbox, writer: Writer, title: str, announce: Callable[[str], None]) -> bool:
-    """Tries for as long as the run lasts, and once more after its end."""
+    """Sends points to the tracker, and returns whether all of them arrived.
+
+    After a failure, it retries for as long as the run lasts, and once more after the run ends."""
     unsent: list[Point] = []
     pause = _SECONDS_BETWEEN_SENDS
     is_connected = False
@@ -54,7 +56,7 @@ def forward(inbox: Inbox, writer: Writer, title: str, announce: Callable[[str], 
             writer.add(unsent)
             if is_last_try:
                 writer.finish(inbox.result)
-        except Exception as error:  # each client has its own, and lets those of its libraries through
+        except Exception as error:  # each client raises its own error types, and those of its libraries
             if not is_failing:
                 warn(f"{title} does not take this run's metrics. Training goes on, and they are kept: {_cause(error)}")
             pause = min(2 * pause, _MAX_SECONDS_BETWEEN_TRIES)
@@ -73,12 +75,12 @@ def forward(inbox: Inbox, writer: Writer, title: str, announce: Callable[[str], 
 
 
 def _cause(error: Exception) -> str:
-    """Passwords go first, since half an address would not be recognised."""
+    """Returns a short error message. Passwords are removed before truncating, as a cut-off URL would not be matched."""
     return without_passwords(" ".join(str(error).split()))[:400]
 
 
 def main() -> int:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # W&B's stop button would end the tracking, and not the run
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # W&B's stop button would otherwise end the tracking but not the run
     pipe = os.fdopen(os.dup(sys.stdin.fileno()))  # the interpreter aborts if it exits while a thread reads sys.stdin
     start = json.loads(pipe.readline())
     inbox = Inbox()

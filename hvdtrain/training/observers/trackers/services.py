@@ -11,8 +11,8 @@ from hvdtrain.extras import require_extra
 class Service:
     title: str
     writer: str  # MODULE:CLASS in this package
-    defaults: dict[str, str]  # the client's variables, where the user has not set them
-    address_variable: str | None = None  # where there is no usable default
+    defaults: dict[str, str]  # defaults for the client's environment variables
+    address_variable: str | None = None  # the variable for the server's address, if there is no usable default
 
 
 # The key is also the name of the extra, and of the client's module.
@@ -22,7 +22,8 @@ SERVICES = {
         "to_mlflow:MlflowWriter",
         {
             "MLFLOW_DISABLE_TELEMETRY": "true",
-            # If only the answer was lost, a blind retry would create the run twice. Ours looks first.
+            # If only the response was lost, the client's retry would create the run twice. Our retry first searches for
+            # the run.
             "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
             "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
         },
@@ -33,11 +34,12 @@ SERVICES = {
         "to_wandb:WandbWriter",
         {
             "WANDB_ERROR_REPORTING": "false",
-            # These would describe the forwarding process, and ask clouds' metadata servers.
+            # These features would describe the forwarding process instead of the run, and would query cloud metadata
+            # servers.
             "WANDB__DISABLE_STATS": "true",
             "WANDB__DISABLE_META": "true",
             "WANDB__DISABLE_MACHINE_INFO": "true",
-            "WANDB_SAGEMAKER_DISABLE": "true",  # or each start there would get a random id in place of ours
+            "WANDB_SAGEMAKER_DISABLE": "true",  # otherwise each start on SageMaker gets a random id instead of ours
             "WANDB_CONSOLE": "off",
             "WANDB_SILENT": "true",
         },
@@ -46,7 +48,9 @@ SERVICES = {
 
 
 def check_usable(name: str) -> None:
-    """Asks no server: one that is down must not keep a run from starting."""
+    """Checks that the tracker's client is installed and configured.
+
+    It contacts no server, because a server that is down must not prevent a run from starting."""
     require_extra(name, name, f"--tracker {name}")
     variable = SERVICES[name].address_variable
     if variable and not os.environ.get(variable, "").strip():

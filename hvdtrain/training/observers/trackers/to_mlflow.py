@@ -1,4 +1,4 @@
-"""MLflow. The server names a run, so ours is found again by a tag."""
+"""Sends a run to MLflow. The server assigns run ids, so a resumed run is found again by a tag."""
 
 import os
 import re
@@ -34,11 +34,12 @@ class MlflowWriter:
         self._id = found.info.run_id
         parameters = _as_text(self._run.parameters)
         first = found.data.params
-        # A parameter cannot be overwritten, and a resumed run may have a longer table or a lower rate.
+        # MLflow cannot overwrite a parameter, but a resumed run may have a longer table or a lower learning rate. So
+        # changes are stored as tags.
         changed = {f"changed.{key}": value for key, value in parameters.items() if first.get(key, value) != value}
         tags = changed | _as_text(self._run.details) | {RUN_ID: self._run.id}
         for key in found.data.tags.keys() - tags.keys():
-            if key.startswith(("result.", "changed.")):  # of an earlier start
+            if key.startswith(("result.", "changed.")):  # left by an earlier start
                 client.delete_tag(self._id, key)
         new = [Param(key, value) for key, value in parameters.items() if key not in first]
         client.log_batch(self._id, params=new, tags=[RunTag(*it) for it in tags.items()], synchronous=True)
@@ -62,7 +63,9 @@ class MlflowWriter:
         self._client.set_terminated(self._id, _STATUSES.get(result["status"], "FAILED"))
 
     def _find_or_create(self) -> Run:
-        """`mlflow run`, Azure ML and Databricks make the run themselves, and name it in MLFLOW_RUN_ID."""
+        """Returns the MLflow run to log to, creating it if necessary.
+
+        `mlflow run`, Azure ML and Databricks create the run themselves, and pass its id in MLFLOW_RUN_ID."""
         client = self._client
         run = self._run
         tags = {RUN_ID: run.id}
@@ -100,5 +103,5 @@ def _as_text(values: dict[str, Any]) -> dict[str, str]:
 
 
 def _allowed(key: str) -> str:
-    """One name that the server refuses would fail its whole batch."""
+    """Replaces characters that MLflow forbids in a name. One rejected name would fail its whole batch."""
     return re.sub(r"[^/\w.\- ]", "_", key)

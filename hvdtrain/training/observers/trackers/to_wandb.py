@@ -1,4 +1,4 @@
-"""Weights & Biases. Once connected, its client keeps what the server does not take, and retries by itself."""
+"""Sends a run to Weights & Biases. Once connected, the W&B client buffers and retries failed uploads itself."""
 
 import itertools
 import os
@@ -25,15 +25,17 @@ class WandbWriter:
         self._remote = remote = self._find_or_create(resume=None if is_offline else "allow")
         remote.config.update(run.parameters | run.details | {RUN_ID: run.id}, allow_val_change=True)
         for key in [key for key in remote.summary.keys() if key.startswith("result.")]:  # noqa: SIM118
-            del remote.summary[key]  # of an earlier start
+            del remote.summary[key]  # left by an earlier start
         remote.define_metric("step", hidden=True)
         remote.define_metric("*", step_metric="step")
         self._next_row = max(self._next_row, remote.step)
         if not is_offline:
             return remote.url or run.id
-        # Offline, nothing says which steps an earlier start got to write. So each start writes the whole run.
+        # Offline, there is no way to know which steps an earlier start wrote. So each start writes the whole run, and
+        # removes the earlier copies.
         folder = Path(remote.dir).parent
-        (folder / (mark := f"hvdtrain-{run.id}")).touch()  # others may have written under an id that was given
+        # Marks the folder as ours, since other programs may have used the same WANDB_RUN_ID.
+        (folder / (mark := f"hvdtrain-{run.id}")).touch()
         for earlier in folder.parent.glob("offline-run-*"):
             if earlier != folder and (run.id in earlier.name or (earlier / mark).exists()):
                 shutil.rmtree(earlier, ignore_errors=True)
@@ -41,7 +43,7 @@ class WandbWriter:
 
     def add(self, points: Sequence[Point]) -> None:
         for point in points:
-            if (row := row_of(point.kind, point.step)) >= self._next_row:  # the service takes only rising rows
+            if (row := row_of(point.kind, point.step)) >= self._next_row:  # W&B accepts only increasing steps
                 self._remote.log({"step": point.step, **point.values}, step=row, commit=True)
                 self._next_row = row + 1
 
@@ -50,7 +52,7 @@ class WandbWriter:
         self._remote.finish(EXIT_FAILED if result["status"] == "failed" else EXIT_DONE)
 
     def _find_or_create(self, resume: Literal["allow"] | None) -> wandb.Run:
-        """The first of WANDB_RUN_ID, ID, ID-2, ID-3 and so on that holds only steps of this run as it now is."""
+        """Returns the first of the runs WANDB_RUN_ID, ID, ID-2, ID-3 and so on whose steps all match this training."""
         run = self._run
         given = os.environ.get("WANDB_RUN_ID")
         ids = itertools.chain(filter(None, [given, run.id]), (f"{run.id}-{number}" for number in itertools.count(2)))

@@ -1,4 +1,4 @@
-"""Sends a run to MLflow or Weights & Biases through another process. Only `close` waits, and nothing here raises."""
+"""Sends a run to MLflow or Weights & Biases through another process. Only `close` blocks, and nothing here raises."""
 
 import hashlib
 import json
@@ -38,7 +38,7 @@ class Tracker(Observer):
         metrics: str,
         keeps: Callable[[Record], bool],
     ) -> None:
-        """`metrics` are the lines of metrics.jsonl so far. All are offered again, which fills any gap."""
+        """`metrics` is the text of metrics.jsonl so far. All of it is sent again, to fill any gap in the tracker."""
         assert options.tracker
         self._service = SERVICES[options.tracker]
         self._timeout = options.tracker_timeout
@@ -96,12 +96,14 @@ class Tracker(Observer):
                 with suppress(psutil.Error):
                     child.kill()
         self._process.kill()
-        with suppress(subprocess.TimeoutExpired):  # it may be stuck in a file system
+        with suppress(subprocess.TimeoutExpired):  # the process may be stuck in a file system call
             self._process.wait(1)
 
 
 def _tracked_run(options: TrainOptions, state: RunState, summary: dict[str, Any], saved: list[Record]) -> TrackedRun:
-    """The id follows from the checkpoint alone, so that it holds on any machine, with nothing more to store."""
+    """Describes the run for the tracker.
+
+    The id is derived from the checkpoint alone, so it is the same on any machine and needs no extra storage."""
     assert options.log_dir
     details = {key: summary[key] for key in ("hvdtrain", "data_dir", "world_size", "total_steps")}
     details |= {"log_dir": str(options.log_dir), "strategy": str(options.strategy), "host": socket.gethostname()}
