@@ -1,1 +1,1 @@
-"""What a model is trained to do, and how it is scored."""
+"""Training objectives, and the evaluation of models."""

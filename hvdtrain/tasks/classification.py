@@ -22,7 +22,7 @@ class Classification(Task):
     class_weights: np.ndarray | None = None
     target_threshold: float | None = None
     focal_gamma: float = 2
-    mixes: bool = False  # whether any phase has mixup or CutMix
+    mixes: bool = False  # whether any phase uses mixup or CutMix
 
     def model_inputs(self, normalised: tf.Tensor, batch: MicroBatch) -> tf.Tensor:
         return mixed(normalised, batch.mix) if self.mixes else normalised
@@ -35,8 +35,8 @@ class Classification(Task):
         one_hot = tf.cast(labels, tf.float32) if self.multi_label else tf.one_hot(labels, classes)
         present = _blend(one_hot, Mix(*tf.unstack(batch.mix)).mixup_lambda)
         weights = 1.0 if self.class_weights is None else self.class_weights
-        # A class's weight belongs to the image. Weighing each class's share of the smoothing instead, as PyTorch does,
-        # would teach the model to call every image by a rare class's name.
+        # Weight the smoothing term by the image's own class weight. PyTorch weights each class's share of the smoothing
+        # instead, which would teach the model to predict a rare class for every image.
         image_weights = 1.0 if self.class_weights is None else tf.reduce_sum(present * weights, axis=1, keepdims=True)
 
         if self.loss_function in ("softmax", "focal") and not self.multi_label:
@@ -58,11 +58,12 @@ class Classification(Task):
         return accuracies(outputs, batch.labels)
 
     def over_classes(self, losses: tf.Tensor) -> tf.Tensor:
-        """Returns each sample's loss, given one for each of its classes."""
+        """Reduces per-class losses to one loss for each sample."""
         return (tf.reduce_mean if self.loss_function == "bce" else tf.reduce_sum)(losses, axis=1)
 
     def _focus(self, doubt: tf.Tensor) -> tf.Tensor | float:
-        """Returns the factor by which focal loss (Lin et al. 2017) shrinks the loss of what is already well known."""
+        """Returns the factor by which focal loss (Lin et al. 2017) reduces the loss of confident, correct
+        predictions."""
         return tf.maximum(doubt, _SMALLEST_DOUBT) ** self.focal_gamma if self.loss_function == "focal" else 1.0
 
 
@@ -89,10 +90,10 @@ def probabilities_of(logits: tf.Tensor, multi_label: bool) -> tf.Tensor:
 
 
 def label_ranks(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-    """Returns how many classes score higher than the right one.
+    """Returns how many classes score higher than the correct class, for each sample.
 
-    Unlike in `in_top_k`, neither a tie nor a NaN counts as a hit. Of several right classes, the highest counts, and an
-    image with none is a miss."""
+    Unlike in `in_top_k`, neither a tie nor a NaN counts as a hit. If an image has several correct classes, the
+    highest-scoring one counts. An image with no correct class is a miss."""
     if labels.shape.rank == 2:
         highest = tf.argmax(tf.where(labels > 0, logits, float("-inf")), axis=1, output_type=tf.int32)
         return tf.where(tf.reduce_any(labels > 0, axis=1), label_ranks(logits, highest), float("inf"))
@@ -104,7 +105,7 @@ def label_ranks(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
 
 
 def mixed(inputs: tf.Tensor, mix_vector: tf.Tensor) -> tf.Tensor:
-    """Applies mixup or CutMix. Each sample's partner is the one opposite it in the micro-batch."""
+    """Applies mixup or CutMix. Each sample is mixed with the sample at its position in the reversed micro-batch."""
     mix = Mix(*tf.unstack(mix_vector))
     own_share = mix.pixel_lambda
     if inputs.shape.rank == 4:

@@ -1,4 +1,4 @@
-"""Knowledge distillation (Hinton et al. 2015): the student also learns a fixed teacher's answers for its own crops."""
+"""Knowledge distillation (Hinton et al. 2015): the student also learns a frozen teacher's outputs on the same crops."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ from hvdtrain.runs.checkpoint import weights_sha256
 from hvdtrain.strategy.table import View
 from hvdtrain.tasks.classification import Classification, class_logits, mixed
 
-_SCORED_IMAGES = 128  # enough to tell the teacher's score to within about 4 points
+_SCORED_IMAGES = 128  # enough to estimate the teacher's accuracy to within about 4 points
 _SCORED_BATCH = 16
 
 
@@ -52,14 +52,16 @@ class Distillation(Task):
         return self._student.metrics(outputs, batch)
 
     def teachers_logits(self, inputs: tf.Tensor, mix: tf.Tensor) -> tf.Tensor:
-        """Runs the teacher on the student's mix of pixels, at its own size and under its own normalisation."""
+        """Runs the teacher on the student's mixed images, at the teacher's image size and with its normalisation."""
         x = mixed(self._network.normalise(inputs), mix)
         if self._image_size and tuple(x.shape[1:3]) != self._image_size:
             x = _resized(x, self._image_size)
         return tf.cast(self._network.of_normalised(x, *self._weights), tf.float32)
 
     def describe_teacher(self, split: Split, size: tuple[int, int], xla: bool) -> str:
-        """Returns a line with the teacher's top-1 on some training images, since the student learns its mistakes."""
+        """Returns a line that reports the teacher's top-1 accuracy on some training images.
+
+        This is worth checking because the student also learns the teacher's mistakes."""
         view = View(image_size=size, crop="center", crop_fraction=1)
         indices = np.arange(min(split.count, _SCORED_IMAGES))
         crops = np.stack([crop_and_resize(view, decode_rgb(jpeg), size) for jpeg in split.read(indices)])
@@ -78,9 +80,9 @@ class Distillation(Task):
 
 
 def divergence(logits: tf.Tensor, teachers_logits: tf.Tensor, temperature: float, task: Classification) -> tf.Tensor:
-    """Returns each sample's KL divergence from the teacher, with both softened by the temperature.
+    """Returns each sample's KL divergence from the teacher, with both outputs softened by the temperature.
 
-    The factor of its square keeps the gradient's size the same at every temperature."""
+    Multiplying by the squared temperature keeps the gradient's magnitude the same at every temperature."""
     pair = [logits / temperature, tf.stop_gradient(teachers_logits) / temperature]
     if task.multi_label:
         pair = [tf.stack([it, tf.zeros_like(it)], axis=-1) for it in pair]
@@ -90,7 +92,8 @@ def divergence(logits: tf.Tensor, teachers_logits: tf.Tensor, temperature: float
 
 
 def _settings(teacher: Teacher) -> dict[str, Any]:
-    """Returns what decides the teacher's answers besides its weights, in the form that a checkpoint's JSON has."""
+    """Returns the settings that determine the teacher's outputs besides its weights, as a checkpoint's JSON stores
+    them."""
     spec = teacher.spec.to_json()
     settings = {key: spec[key] for key in ("normalisation", "options", "bn_epsilon")}
     settings["classes"] = hashlib.sha256(json.dumps(teacher.outputs).encode()).hexdigest()
@@ -99,7 +102,7 @@ def _settings(teacher: Teacher) -> dict[str, Any]:
 
 
 def _resized(images: tf.Tensor, size: tuple[int, int]) -> tf.Tensor:
-    """Resizes with an antialiased bilinear filter, as two matrix products. XLA cannot compile TensorFlow's own."""
+    """Resizes with an antialiased bilinear filter, as two matrix products. XLA cannot compile TensorFlow's resize."""
     down = _bilinear_matrix(tf.shape(images)[1], size[0])
     across = _bilinear_matrix(tf.shape(images)[2], size[1])
     return tf.einsum("jw,biwc->bijc", across, tf.einsum("ih,bhwc->biwc", down, images))

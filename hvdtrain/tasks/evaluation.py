@@ -21,9 +21,9 @@ from hvdtrain.strategy import user_code
 from hvdtrain.tasks.classification import class_logits, cross_entropy, label_ranks, probabilities_of
 
 _BATCHES_BETWEEN_STOP_CHECKS = 4
-_SCORE_COLUMNS = 4  # of a single-label row: the loss, the rank, the answer and its confidence. Logits may follow
+_SCORE_COLUMNS = 4  # a single-label row holds the loss, label rank, prediction and confidence, then any logits
 
-_Result = tuple[np.ndarray, np.ndarray, np.ndarray]  # of a batch: indices, labels, and a row of `_score` for each
+_Result = tuple[np.ndarray, np.ndarray, np.ndarray]  # a batch's indices, labels and rows from `_score`
 
 
 def gather_results(cluster: Cluster, own: list[_Result]) -> np.ndarray:
@@ -51,7 +51,9 @@ class UserMetric:
 
 
 class _Answers:
-    """A rank's multi-label results, in 5 bytes for each image and class. Joining batches would need that twice."""
+    """A rank's multi-label results, in preallocated arrays that take 5 bytes for each image and class.
+
+    Concatenating the batches at the end would need twice as much memory."""
 
     def __init__(self, images: int, classes: int) -> None:
         self.indices = np.empty(images, int)
@@ -77,7 +79,7 @@ class Evaluator:
         label_map: LabelMap | None = None,
         metrics: Sequence[UserMetric] = (),
     ) -> None:
-        """`label_map` gives the model's class for each of the data's, where they differ."""
+        """`label_map` maps the data's classes to the model's classes, if they differ."""
         self.data = data
         self.label_map = label_map
         self._network = network
@@ -97,7 +99,7 @@ class Evaluator:
 
     @property
     def subset_field(self) -> dict[str, str]:
-        """What to add to the scores of a test set over whose classes alone the model is judged."""
+        """The `subset` field for the scores, if the test set limits the model to a subset of its classes."""
         return {"subset": self.label_map.subset} if self.label_map and self.label_map.subset else {}
 
     def warm_up(self, weights: Weights) -> None:
@@ -116,7 +118,7 @@ class Evaluator:
     ) -> Scores | None:
         """Returns the scores, or None if any rank wanted to stop before the end. All ranks must call it.
 
-        `batches` are some of the set's, to score in place of all."""
+        Pass `batches` to score only those batches of the set."""
         cluster = self._cluster
         planned = batches or self.data.batches
         own = planned[cluster.rank :: cluster.size]
@@ -178,7 +180,7 @@ class Evaluator:
         return self._cluster.broadcast(values)
 
     def _as_models(self, labels: np.ndarray) -> np.ndarray:
-        """The data's labels in the model's order and form."""
+        """Converts the data's labels to the model's class order and label format."""
         spec = self._network.spec
         if self.label_map is None:
             return labels

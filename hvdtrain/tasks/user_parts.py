@@ -1,7 +1,7 @@
-"""Loads the user's own loss, task, augmentations and metrics, and tries each one before training starts.
+"""Loads the user's own loss, task, augmentations and metrics, and tests each one before training starts.
 
-Each trial runs on fixed inputs and returns a few numbers. A run stores them as the part's fingerprint, so that it
-notices an edit when it resumes."""
+Each test runs on fixed inputs and returns a few numbers. A run stores these numbers as a fingerprint, so that it can
+detect edited code when it resumes."""
 
 import functools
 import inspect
@@ -25,12 +25,12 @@ from hvdtrain.tasks.evaluation import UserMetric
 
 Fingerprints = dict[str, list[float]]  # by role and name, as in `loss my_module:my_loss`
 
-_SAMPLES = 7  # a number that a model's classes or an image's side is unlikely to equal
+_SAMPLES = 7  # unlikely to equal a class count or an image side, so that wrong shapes are detected
 _AUGMENTATION_SEEDS = 16
 
 
 class UserTask(Task):
-    """Gives the user's task logits for two classes or more, and adds top-1 and top-5 to its metrics."""
+    """Wraps the user's task. It always passes logits for at least two classes, and adds top-1 and top-5 metrics."""
 
     def __init__(self, name: str, classes: int, options: dict[str, Any]) -> None:
         found = user_code.load(name, "task")
@@ -68,7 +68,9 @@ def load_loss(name: str) -> LossFunction:
 
 
 def try_user_parts(table: Table, spec: ModelSpec, task: Task, xla: bool) -> Fingerprints:
-    """Refuses a part that is wrong, by its name and its place in the table."""
+    """Tests each piece of the user's code and returns the fingerprints.
+
+    If a piece is faulty, the error gives its name and its place in the table."""
     fingerprints = {}
     for (role, name), path in table.user_code().items():
         with table.blaming(*path), user_code.blaming(role, name), tf.device("/CPU:0"):
@@ -139,7 +141,7 @@ def _try_augmentation(name: str, image_size: tuple[int, int]) -> list[float]:
 
 
 def _try_metric(name: str, spec: ModelSpec) -> list[float]:
-    """Tries it on a set that has every class, unless there are thousands of them."""
+    """Tests a metric on labels that include every class, unless there are thousands of classes."""
     count = min(4 * spec.classes, 4000)
     logits = np.random.RandomState(0).standard_normal((count, spec.classes)).astype(np.float32)
     value = UserMetric(name)(_some_labels(spec, count), probabilities_of(logits, spec.multi_label).numpy())
@@ -154,5 +156,5 @@ def _some_labels(spec: ModelSpec, count: int) -> np.ndarray:
 
 
 def _projection(values: np.ndarray) -> float:
-    """Returns one number that depends on every value and on where it is."""
+    """Returns a random projection: one number that depends on every value and on its position."""
     return float(values.ravel() @ np.random.RandomState(1).uniform(-1, 1, values.size) / np.sqrt(values.size))
