@@ -1,1 +1,1 @@
-"""The training step. It takes a network, a task and an optimizer, and knows no strategy table and no job."""
+"""The training step. It takes a network, a task and an optimizer, and does not depend on strategy tables or jobs."""

@@ -11,26 +11,27 @@ _HOST = "/CPU:0"
 
 
 class Sums(NamedTuple):
-    """What a step adds up, first over micro-batches and then over ranks. Each slice has the weight 1."""
+    """The values that a step sums, first over micro-batches and then over ranks. Each slice has a weight of 1."""
 
-    gradients: list[tf.Tensor]  # times the loss scale; one for each bucket that is being trained
-    metrics: tf.Tensor  # the loss, the task's metrics, and then the movement of every batch-norm statistic
+    gradients: list[tf.Tensor]  # multiplied by the loss scale; one for each bucket that is being trained
+    metrics: tf.Tensor  # the loss, the task's metrics, and then the change in every batch-norm statistic
 
     def add(self, other: "Sums") -> "Sums":
         return tf.nest.map_structure(tf.add, self, other)
 
 
 class Votes(NamedTuple):
-    """Requests that any one rank may make and that all must obey at the same step. They travel with the gradients."""
+    """Requests that any rank may make and that all ranks obey at the same step. They are sent with the gradients."""
 
     stop: bool = False
     save: bool = False
 
 
 class GradientAllreduce:
-    """The part of a step that depends on the ranks.
+    """Sums a step's results over the ranks. This is the only part of a step that depends on the ranks.
 
-    The votes and the count of arrivals stay on the host, because reading from a GPU would wait for its queue."""
+    The votes and the count of arrivals at the allreduce are kept on the host, because reading them from a GPU would
+    wait for all of its queued work."""
 
     def __init__(self, cluster: Cluster, buckets: int, slices: int, fp16_compression: bool) -> None:
         self._cluster = cluster
@@ -59,29 +60,37 @@ class GradientAllreduce:
             return Votes(*(self._all_votes.numpy() > 0).tolist())
 
     def connect(self, zeros: Sums) -> None:
-        """Runs a job's first allreduces, with the buckets one by one in the order of the backward pass.
+        """Runs a job's first allreduces, one bucket at a time in the order of the backward pass.
 
-        Horovod runs the allreduces of one cycle in the order in which it first saw their names. On a GPU the host
-        issues them long before they are ready, so in any other order the first bucket would wait behind the last."""
-        allreduce = graph(self._cluster.allreduce)  # only a graph keeps the name
+        Within one cycle, Horovod runs allreduces in the order in which it first saw their names. On a GPU, the host
+        issues allreduces long before their gradients are ready. In any other order, the first bucket would wait behind
+        the last."""
+        allreduce = graph(self._cluster.allreduce)  # the allreduce keeps its name only inside a graph
         for index, gradient in reversed(list(enumerate(zeros.gradients))):
             allreduce(self.compress(gradient), f"bucket_{index}")
         self(zeros).metrics.numpy()
 
     def compress(self, gradient: tf.Tensor) -> tf.Tensor:
-        """Returns a gradient as it travels. In fp16 it is divided first, since the mean fits where the sum may not."""
+        """Returns a gradient in the form in which it is sent.
+
+        With fp16 compression it is first divided by the number of slices, because the sum may overflow where the mean
+        fits."""
         return tf.cast(gradient / self._slices, tf.float16) if self._fp16_compression else gradient
 
     def of_compressed(self, sums: Sums) -> Sums:
-        """Returns the sums over all ranks. Call it inside a graph, where each bucket leaves as soon as it is ready."""
+        """Returns the sums over all ranks.
+
+        Call it inside a graph, so that each bucket is sent as soon as it is ready."""
         with tf.device(_HOST):
             self._all_votes.assign(self._cluster.allreduce(self._own_votes.read_value(), "votes"))
-            # This lets the watchdog see who is stuck inside the model. From a GPU, it would be a wait.
+            # Count an arrival only once the gradients exist, so that the watchdog can see which rank is stuck inside
+            # the model. On a GPU this dependency is left out, because it would make the host wait.
             with tf.control_dependencies([] if self._cluster.device.is_gpu else sums.gradients):
                 self._arrivals.assign_add(1)
         buckets = enumerate(sums.gradients, self._buckets - len(sums.gradients))
         gradients = [self._sum_bucket(gradient, f"bucket_{index}") for index, gradient in buckets]
-        with tf.control_dependencies(sums.gradients):  # NCCL keeps the order of issue, and no bucket should wait for it
+        # NCCL runs collectives in the order of issue, so send the metrics last, where no bucket waits for them.
+        with tf.control_dependencies(sums.gradients):
             return Sums(gradients, self._cluster.allreduce(sums.metrics, "metrics"))
 
     def _sum_bucket(self, gradient: tf.Tensor, name: str) -> tf.Tensor:

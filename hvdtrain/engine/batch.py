@@ -26,8 +26,8 @@ def unpack_hyperparameters(vector: tf.Tensor) -> Hyperparameters[tf.Tensor]:
 class Batch(NamedTuple):
     """One rank's input for one step.
 
-    It holds everything that changes between steps, because any other copy to a GPU would make the host wait. Nothing in
-    it is an int32, which TensorFlow would keep on the host."""
+    The batch holds everything that changes between steps, because any other copy to a GPU would make the host wait. No
+    field is an int32, because TensorFlow would keep such a tensor on the host."""
 
     inputs: tf.Tensor  # uint8 images, or float32 vectors
     labels: tf.Tensor
@@ -56,7 +56,7 @@ class Share(NamedTuple):
 
 
 def split_batch(sizes: tuple[int, ...], batch: Batch) -> list[MicroBatch]:
-    """Cuts a batch into micro-batches by indexing. For these types, `tf.split` has no GPU kernel."""
+    """Splits a batch into micro-batches. It uses indexing, because `tf.split` has no GPU kernel for these dtypes."""
     micro_batches = []
     start = 0
     for number, size in enumerate(sizes):

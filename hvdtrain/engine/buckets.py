@@ -1,4 +1,4 @@
-"""Gradient buckets: where a model is cut into them, and how each keeps its tensors in one flat vector."""
+"""Splits a model into one segment for each gradient bucket, and packs a bucket's tensors into a flat vector."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from hvdtrain.errors import InputError
 
-_SMALLEST_SHARE = 1 / 32  # of a bucket: below it, another allreduce costs more than its overlap saves
+_SMALLEST_SHARE = 1 / 32  # of the bucket size; a smaller bucket's allreduce costs more than its overlap saves
 
 
 class Layout:
@@ -20,7 +20,9 @@ class Layout:
         self.size = sum(self.sizes)
 
     def split(self, flat: tf.Tensor) -> list[tf.Tensor]:
-        """Returns the tensors of a flat vector. The gradient of this is one concatenation, so it is flat too."""
+        """Splits a flat vector into its tensors.
+
+        The gradient of this is one concatenation, so the gradient is flat too."""
         pieces = tf.split(flat, self.sizes) if self.sizes else []
         return [tf.reshape(piece, shape) for piece, shape in zip(pieces, self.shapes.values(), strict=True)]
 
@@ -37,10 +39,10 @@ def join(tensors: list[tf.Tensor]) -> tf.Tensor:
 
 
 def cut_model(model: keras.Model, bucket_bytes: float, head: keras.Layer | None = None) -> list[keras.Model]:
-    """Cuts a model into a chain of segments, one for each bucket. With `head`, that layer starts the last segment.
+    """Splits a model into a chain of segments, one for each bucket. With `head`, that layer starts the last segment.
 
-    The backward pass ends at the input, and nothing hides the last allreduce. So buckets are filled from the output,
-    and shrink towards the input."""
+    The backward pass ends at the input, and no computation is left to overlap with the last allreduce. So buckets are
+    filled starting from the output, and get smaller towards the input."""
     graph = getattr(model, "_functional", None) or model
     nodes = [node for depth in sorted(graph._nodes_by_depth, reverse=True) for node in graph._nodes_by_depth[depth]]
     necks = _necks(nodes)
@@ -65,7 +67,7 @@ def cut_model(model: keras.Model, bucket_bytes: float, head: keras.Layer | None 
 
 
 def _necks(nodes: list[Any]) -> dict[int, keras.KerasTensor]:
-    """Returns the positions in `nodes` that a single tensor crosses, each with that tensor."""
+    """Returns the positions in `nodes` where the model can be split, each with the only tensor that crosses it."""
     weights = [id(weight) for node in nodes for weight in getattr(node.operation, "weights", [])]
     if len(set(weights)) < len(weights):
         return {}  # a shared weight would belong to two segments

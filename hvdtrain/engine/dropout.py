@@ -15,7 +15,7 @@ from hvdtrain.models.tensors import walk
 
 
 class ScheduledDropout:
-    """Takes over a model's idle Dropout layers, and gives them the rates of the step that is being traced."""
+    """Replaces the `call` of a model's placeholder Dropout layers, so that they use each step's rates."""
 
     def __init__(self) -> None:
         self._seed: tf.Tensor | None = None
@@ -59,7 +59,7 @@ class ScheduledDropout:
         return self._drop(inputs, self._rates.dropout, tf.shape(inputs), 0)
 
     def _drop(self, inputs: tf.Tensor, rate: tf.Tensor, shape: tf.Tensor, number: int) -> tf.Tensor:
-        # The model's own random layers take the seeds from 0 up.
+        # Use negative numbers, because the model's own random layers use the seeds from 0 up.
         seed = tf.stack([self._seed, tf.constant(-1 - number, tf.int64)])
         is_kept = tf.random.stateless_uniform(shape, seed, alg="philox") >= rate
         return inputs * tf.cast(tf.where(is_kept, 1 / (1 - rate), 0.0), inputs.dtype)

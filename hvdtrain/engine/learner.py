@@ -1,4 +1,4 @@
-"""What lasts as long as the process: the network, its task, its optimizer, and every tensor that training changes."""
+"""The learner: the network, task, optimizer and training state, which last as long as the process."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,8 +20,8 @@ from hvdtrain.engine.task import Task
 from hvdtrain.models.tensors import check_fit
 
 _COUNTERS = ("good_in_a_row", "skipped_in_a_row", "skipped", "updates", "backbone_updates")
-MOVING = "moving_"  # before a group's name: its moving averages, where the group has measured statistics
-_WARM = 2**40  # updates
+MOVING = "moving_"  # prefix of the group that holds moving averages, when the main group holds measured statistics
+_WARM = 2**40  # an update count so large that the weight average's warm-up is over
 _DYNAMIC_RANGE = (1.0, 2.0**24)
 _GROWTH_INTERVAL = 2000  # steps
 
@@ -42,7 +42,7 @@ class LossScale:
 
 
 class Weights(NamedTuple):
-    """A flat variable of each kind for each segment of the network."""
+    """A network's weights. Each segment has one flat variable of trainable weights and one of statistics."""
 
     trainable: list[tf.Variable]
     statistics: list[tf.Variable]
@@ -83,7 +83,8 @@ class State:
         self.slots = {name: [slot(name, segment.weights) for segment in network.segments] for name in optimizer.slots}
         counters = group("counters")
         self.counters = {name: _variable(np.int64(counters.get(name, 0))) for name in _COUNTERS}
-        if self.ema is not None:  # a run that was stored before averages warmed up goes on as it began
+        # A checkpoint without the `averaged` counter had no EMA warm-up, and resumes without one.
+        if self.ema is not None:
             self.counters["averaged"] = _variable(np.int64(counters.get("averaged", _WARM if group("ema") else 0)))
         scale = counters.get("dynamic_loss_scale", scaling.initial) if scaling.is_dynamic else scaling.initial
         self.loss_scale = _variable(np.float32(scale))
@@ -162,7 +163,7 @@ class Learner:
     optimizer: Optimizer
     dropout: ScheduledDropout
     scaling: LossScale
-    slices: int  # in a global batch, however many ranks compute them
+    slices: int  # the number of slices in a global batch, however many ranks compute them
     mix_size: int  # the length of a micro-batch's `mix`
     xla: bool
     is_on_gpu: bool

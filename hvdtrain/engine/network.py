@@ -1,4 +1,4 @@
-"""A Keras model as a chain of pure functions of flat weights."""
+"""Wraps a Keras model as a chain of segments, each a pure function of its inputs and a flat vector of weights."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -25,10 +25,10 @@ _NORMALISATION_LAYERS = (
 
 @dataclass(frozen=True)
 class WeightGroups:
-    """Which weights do not decay, and what share of the learning rate each gets, by their names."""
+    """The names of the weights that have no weight decay, and each weight's learning rate multiplier."""
 
     undecayed: frozenset[str] = frozenset()
-    rate_factors: dict[str, float] = field(default_factory=dict)  # empty where all have the full rate
+    rate_factors: dict[str, float] = field(default_factory=dict)  # empty if all weights use the full learning rate
 
     @classmethod
     def of(cls, model: keras.Model, decayed: str, layer_decay: float) -> "WeightGroups":
@@ -43,7 +43,9 @@ class WeightGroups:
 
 
 def _rate_factors(model: keras.Model, layer_decay: float) -> dict[str, float]:
-    """Returns each weight's share of the learning rate. The head has 1, and each block `layer_decay` times the next."""
+    """Returns each weight's learning rate multiplier.
+
+    The head's is 1, and each block's is `layer_decay` times the next block's."""
     if not (numbers := block_numbers(model)):
         raise InputError(
             "layer_decay needs to know the depth of each layer, which this model's layer names do not tell. "
@@ -54,7 +56,7 @@ def _rate_factors(model: keras.Model, layer_decay: float) -> dict[str, float]:
 
 
 class Segment:
-    """A stretch of the model. Its trainable weights are one bucket: one variable, one gradient, one allreduce."""
+    """A run of consecutive layers. Its trainable weights form one bucket, with one variable, gradient and allreduce."""
 
     def __init__(
         self,
@@ -72,7 +74,7 @@ class Segment:
         self._seeds = [(number, seed) for number, seed in enumerate(seeds) if id(seed) in own]
         self.weights = Layout({name: tuple(variable.shape) for name, variable in self._weights.items()})
         self.statistics = Layout({name: tuple(variable.shape) for name, variable in self._statistics.items()})
-        # The weights that decay come first, so that this one number is the bucket's mask.
+        # The weights with weight decay come first, so their count is enough to build the bucket's decay mask.
         self.decayed = sum(math.prod(variable.shape) for name, variable in trainable if name not in groups.undecayed)
         self.rate_factors = None
         if groups.rate_factors:  # a variable, since a constant of this size would be compiled into the update
@@ -82,7 +84,7 @@ class Segment:
     def __call__(
         self, inputs: tf.Tensor, weights: tf.Tensor, statistics: tf.Tensor, seed: tf.Tensor, training: bool
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """Returns the outputs, the moved statistics, and the losses that the layers add."""
+        """Returns the outputs, the updated statistics, and the sum of the layers' regularisation losses."""
         stored = zip(self._statistics.values(), self.statistics.split(tf.stop_gradient(statistics)), strict=True)
         values = [
             *zip(self._weights.values(), self.weights.split(weights), strict=True),
@@ -138,13 +140,15 @@ class Network:
 
 
 def _first_of_head(model: keras.Model, spec: ModelSpec) -> keras.Layer:
-    """Returns the layer at which the head begins. Its dropout goes with it: a frozen backbone runs as in evaluation."""
+    """Returns the first layer of the head.
+
+    The head includes its dropout layer, because a frozen backbone runs in evaluation mode, where dropout is off."""
     name = "embedding" if spec.embedding else HEAD_DROPOUT
     return next((layer for layer in model.layers if layer.name == name), head_of(model)[1])
 
 
 def _batch_norm_momenta(model: keras.Model) -> dict[str, float]:
-    """Returns the momentum of each batch-norm statistic that can move, by the statistic's name."""
+    """Returns the momentum of each batch-norm statistic that training updates, by the statistic's name."""
     names = {id(variable): name for name, variable in named_variables(model).items()}
     return {
         names[id(statistic)]: layer.momentum

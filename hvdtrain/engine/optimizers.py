@@ -19,14 +19,14 @@ class Bucket(NamedTuple):
     gradient: tf.Tensor
     decay: tf.Tensor  # weight_decay x weights, and zero for those that do not decay
     slots: list[tf.Tensor]
-    decayed: int  # the weights that decay are this many, and come first
+    decayed: int  # the number of weights with weight decay, which come first
 
 
 class Rates(NamedTuple):
     learning_rate: tf.Tensor  # with layer_decay, one for each weight
     momentum: tf.Tensor
     weight_decay: tf.Tensor
-    update_number: tf.Tensor  # from 1
+    update_number: tf.Tensor  # counts from 1
 
 
 Updated = tuple[tf.Tensor, list[tf.Tensor]]  # the new weights and the new slots
@@ -65,7 +65,7 @@ def _adamw(bucket: Bucket, rates: Rates, adam_betas: tuple[float, float], adam_e
 def _lamb(bucket: Bucket, rates: Rates, adam_betas: tuple[float, float], adam_epsilon: float) -> Updated:
     """LAMB (You et al. 2020): AdamW's step, scaled to each tensor's norm.
 
-    A tensor that does not decay takes the step unscaled, as in timm, whose recipes count on that."""
+    The step of a tensor without weight decay is not scaled. timm does the same, and its recipes rely on it."""
     direction, slots = _adam_direction(bucket.gradient, bucket, rates, adam_betas, adam_epsilon)
     layout = bucket.layout
     steps = []
@@ -89,7 +89,9 @@ def _adam_direction(
 
 
 def _lars(bucket: Bucket, rates: Rates, lars_trust: float) -> Updated:
-    """LARS (You et al. 2017, algorithm 1). As is usual, biases and normalisation weights get the plain rate."""
+    """LARS (You et al. 2017, algorithm 1).
+
+    As usual, biases and normalisation weights use the unscaled learning rate."""
     steps = []
     tensors = map(bucket.layout.split, (bucket.weights, bucket.gradient, bucket.decay))
     for weight, gradient, decay in zip(*tensors, strict=True):

@@ -1,9 +1,9 @@
-"""The variant of the backward pass in which each bucket's allreduce starts as soon as its gradient is ready.
+"""A backward pass in which each bucket's allreduce starts as soon as its gradient is ready.
 
-An XLA program holds no collective, and gives all its results at its end. So for a gradient to leave while the backward
-pass goes on, that pass has to be several programs. Cutting the traced graph gives those, with every shape a constant.
-Differentiating compiled pieces instead would pass shapes through the GPU's memory, and each would stall the host.
-"""
+An XLA program cannot contain a collective, and returns all of its results when it ends. To send a gradient while the
+backward pass continues, the pass must therefore be several programs. This module makes them by splitting the traced
+graph, which keeps every shape a constant. Differentiating separately compiled pieces would instead pass shapes through
+GPU memory, and reading each shape would stall the host."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,7 +17,7 @@ from hvdtrain.engine.batch import MicroBatch
 from hvdtrain.engine.learner import Learner
 
 _READS_ONLY_SHAPES = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
-# What reshapes or casts an argument is done again by each program that needs it, which is cheaper than keeping it.
+# Each program repeats these operations on the arguments if it needs them, which is cheaper than storing their results.
 _CHEAP = {"Identity", "StopGradient", "Reshape", "SplitV", "Cast"}
 
 Stages = list[list[tf.Tensor]]
@@ -27,12 +27,12 @@ class OverlappedBackward:
     def __init__(
         self, learner: Learner, freeze_backbone: bool, differentiate: Callable[..., Sums], whole: Callable[..., Sums]
     ) -> None:
-        """`differentiate` is the forward and backward pass before tracing, and `whole` is it as one program."""
+        """`differentiate` is the untraced forward and backward pass, and `whole` is the same pass as one program."""
         self._learner = learner
         self._differentiate = differentiate
         self._whole = whole
         self._any_sums = learner.sums_spec(freeze_backbone)
-        self._is_staged = learner.xla and len(self._any_sums.gradients) > 1  # a plain graph needs no cutting
+        self._is_staged = learner.xla and len(self._any_sums.gradients) > 1  # without XLA, no split is needed
         self._stages = _compiled_in_stages(self._last_bucket_first, "model")
         self._frozen_outputs = compiled(learner.task.frozen_outputs, "frozen_outputs")
         self._alone = graph(lambda batch: self._run(batch, lambda _, own: own)) if self._is_staged else whole
@@ -43,7 +43,9 @@ class OverlappedBackward:
         return self._alone(batch)
 
     def with_allreduce(self, allreduce: GradientAllreduce, batch: MicroBatch, *earlier: Sums) -> Sums:
-        """Returns the sums over all ranks. `earlier` holds those of this rank's other micro-batches, if it has any."""
+        """Returns the sums over all ranks.
+
+        `earlier` holds the sums of this rank's other micro-batches, if it has any."""
         return self._with_allreduce(allreduce, len(earlier))(batch, *earlier)
 
     def _trace_with_allreduce(self, allreduce: GradientAllreduce, earlier_count: int) -> Callable[..., Sums]:
@@ -81,20 +83,23 @@ class OverlappedBackward:
 
 
 def _hand_over(gradient: tf.Tensor) -> tuple[tf.Tensor, list[tf.Operation]]:
-    """Returns the gradient, and a control input that holds an operation back until its allreduce has been issued.
+    """Returns the gradient, and a control input that delays an operation until the gradient's allreduce is issued.
 
-    An allreduce waits for all that the GPU has queued when it is issued, so it must come before the next stage. A plain
-    dependency on it would wait for its end. But the successors of a synchronous GPU operation run breadth first in one
-    thread, so one more step on the stage's path puts the allreduce first. Grappler keeps both of these operations."""
+    An allreduce waits for all the work that is queued on the GPU when it is issued, so it must be issued before the
+    next stage. A plain dependency on the allreduce would wait until it has finished. Instead, this relies on TensorFlow
+    running the successors of a synchronous GPU operation breadth first in one thread: one extra operation on the path
+    to the next stage puts the allreduce first. Grappler removes neither of the two operations added here."""
     gradient = tf.ensure_shape(gradient, gradient.shape)
     with tf.control_dependencies([gradient]):
         return gradient, [tf.raw_ops.ControlTrigger()]
 
 
 def _compiled_in_stages(function: Callable[..., Stages], name: str) -> Callable[..., Iterator[list[tf.Tensor]]]:
-    """Compiles a function of tensors, which returns a list of results for each stage, as a chain of programs.
+    """Compiles `function` as a chain of programs.
 
-    The compiled function is a generator, which runs the next stage's program when it is asked for its results."""
+    `function` takes tensors and returns a list of results for each stage.
+
+    The compiled function is a generator. It runs each stage's program when that stage's results are requested."""
     chains: dict[tuple[tf.TensorShape, ...], _Chain] = {}
 
     def call(*arguments: Any) -> Iterator[list[tf.Tensor]]:
@@ -109,7 +114,7 @@ def _compiled_in_stages(function: Callable[..., Stages], name: str) -> Callable[
 
 
 class _Chain:
-    """The programs for one set of shapes. Tensors go by their names in the traced graph."""
+    """The stages' programs for one set of input shapes. Tensors are identified by their names in the traced graph."""
 
     def __init__(self, traced: Any, name: str) -> None:
         traced_graph = traced.graph
@@ -144,7 +149,9 @@ class _Chain:
 
 
 def _repeatable_operations(traced_graph: tf.Graph) -> set[tf.Operation]:
-    """Returns the operations that compute constants, which XLA must see to compile, or views of the arguments."""
+    """Returns the operations that any stage may repeat.
+
+    They compute either constants, which XLA needs at compile time, or cheap views of the arguments."""
     constants: set[tf.Operation] = set()
     views = {tensor.op for tensor in traced_graph.inputs}
     for op in traced_graph.get_operations():  # each comes after its inputs

@@ -1,4 +1,4 @@
-"""Keeps the host one step ahead of the device: far enough that a GPU never idles, and no further."""
+"""Keeps the host exactly one step ahead of the device, which is enough to keep a GPU from idling."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -41,6 +41,8 @@ class Pacer:
 
 @tf.function(input_signature=[tf.TensorSpec([None])], autograph=False)
 def _copy_to_host(result: tf.Tensor) -> tf.Tensor:
-    """Waits only for the work queued before it. `.numpy()` on a GPU's tensor would wait for the next step too."""
+    """Copies a tensor to the host, waiting only for the work that was queued before the copy.
+
+    Calling `.numpy()` on a GPU tensor would wait for the next step too."""
     with tf.device("/CPU:0"):
         return tf.identity(result)

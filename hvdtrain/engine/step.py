@@ -29,8 +29,8 @@ class Step:
         self._add = graph(Sums.add)
         self._backward = functools.cache(self._compile_backward)
         self._overlapped = functools.cache(self._compile_overlapped)
-        # Elementwise work on a few large vectors is what XLA is good at, on a CPU too. Every rank must compute the
-        # same bits here, or their weights would drift apart.
+        # XLA is fast at elementwise work on a few large vectors, so the update is compiled on a CPU too. Every rank
+        # must compute bit-identical results here, or the ranks' weights would drift apart.
         self._update = compiled(functools.partial(update, learner), "update", autotune=not learner.is_on_gpu)
 
     def __call__(
@@ -97,7 +97,7 @@ def forward_backward(
     trained = model.trainable[first_trained:]
 
     x = task.model_inputs(network.normalise(batch.inputs), batch)
-    movements = []  # of batch norm's moving averages
+    movements = []  # the changes in batch norm's moving averages
     regularisation = 0.0
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(trained)
@@ -141,7 +141,7 @@ def update(learner: Learner, sums: Sums, hyperparameter_vector: tf.Tensor) -> tf
     def commit(variable: tf.Variable, value: tf.Tensor) -> None:
         variable.assign(tf.where(is_finite, value, variable))
 
-    # Update each bucket's weights. A frozen backbone has no gradients, and counts its updates apart.
+    # Update each bucket's weights. The backbone has its own update counter, because it is not updated while frozen.
     first_trained = len(segments) - len(sums.gradients)
     for name in ("updates", "backbone_updates") if first_trained == 0 else ("updates",):
         commit(counters[name], counters[name] + 1)
@@ -163,8 +163,8 @@ def update(learner: Learner, sums: Sums, hyperparameter_vector: tf.Tensor) -> tf
     for statistics, movement in zip(state.model.statistics, movements, strict=True):
         commit(statistics, statistics + movement)
 
-    # Update the weight average. It looks back over at most a ninth of the run so far, or a short run would end on its
-    # initial weights.
+    # Update the weight average (EMA). Its window is at most a ninth of the steps so far. Otherwise the average of a
+    # short run would stay close to the initial weights.
     if state.ema is not None and optimizer.ema is not None:
         commit(counters["averaged"], counters["averaged"] + 1)
         newest = tf.maximum(1 - optimizer.ema, 9 / (10 + tf.cast(counters["averaged"], tf.float32)))

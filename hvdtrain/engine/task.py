@@ -1,4 +1,4 @@
-"""What a model is trained to do. Importing this module does not import TensorFlow."""
+"""The interface for training objectives. Importing this module does not import TensorFlow."""
 
 from __future__ import annotations
 
@@ -30,5 +30,7 @@ class Task(ABC):
         """Returns one loss for each sample, given the model's float32 outputs."""
 
     def metrics(self, outputs: tf.Tensor, batch: MicroBatch) -> dict[str, tf.Tensor]:
-        """Returns one value for each sample, by the metric's name. The log has each mean over the global batch."""
+        """Returns each metric's per-sample values, by name.
+
+        The log records each metric's mean over the global batch."""
         return {}

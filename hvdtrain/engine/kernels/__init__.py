@@ -1,4 +1,4 @@
-"""Faster kernels for stock Keras layers, and which of them each device gets."""
+"""Faster kernels for stock Keras layers, and the choice of kernels for each device."""
 
 import math
 
@@ -17,9 +17,9 @@ from hvdtrain.models.resnet import RESNETS
 def install(
     model: keras.Model, name: str, device: Device | None = None, xla: bool = False, synchronise: Allreduce | None = None
 ) -> None:
-    """Replaces the `call` of the model's layers in place. Without a device, only batch norm's is replaced.
+    """Replaces the `call` of the model's layers in place. Without a device, only batch norm layers are changed.
 
-    `name` is the model's. `synchronise` sums batch norm's statistics over the ranks."""
+    `name` is the model's name. `synchronise` sums batch norm's statistics over the ranks."""
     if device:
         _install_device_kernels(model, device, xla)
     install_batch_norm(model, synchronise, fuse_inference=name in RESNETS)
@@ -33,5 +33,6 @@ def _install_device_kernels(model: keras.Model, device: Device, xla: bool) -> No
         return
     install_lean_relus(model)
     install_pooling(model, largest_window=math.inf if device.is_deterministic else 9)
-    if device.is_gpu and not (device.is_before_ampere or device.is_deterministic):  # its gradient is not deterministic
+    # The fused attention kernel's gradient is not deterministic.
+    if device.is_gpu and not (device.is_before_ampere or device.is_deterministic):
         install_fused_attention(model)

@@ -1,7 +1,7 @@
-"""Attention as cuDNN's fused kernel, which never stores the matrix of scores.
+"""Runs attention with cuDNN's fused kernel, which never stores the matrix of attention scores.
 
-XLA can call that kernel, but TensorFlow has no operation for it. So we hand XLA the call itself, in StableHLO.
-"""
+XLA can call that kernel, but TensorFlow has no operation for it. So this module writes the call in StableHLO and passes
+it to XLA."""
 
 import functools
 import json
@@ -19,13 +19,13 @@ from hvdtrain.compiling import compiled
 from hvdtrain.models.vit import attention_cores
 from hvdtrain.terminal import warn
 
-_TRIAL_TOKENS = 197  # as at 224 px, and an odd number, which is the harder case
-_TOLERANCE = 0.03  # bf16 keeps 8 bits, so a sound kernel is within about 0.005
+_TRIAL_TOKENS = 197  # the token count at 224 px; an odd count is also the harder case
+_TOLERANCE = 0.03  # bf16 has 8 bits of precision, so a correct kernel is within about 0.005
 _WIDEST_HEAD = 128
 _TYPES = {tf.float16: "f16", tf.bfloat16: "bf16", tf.float32: "f32"}
 _CALL_MODULE_VERSION = 9
-# Each matrix product's contracted axes, then the batch axes of its left operand. Those of the right one are always
-# (0, 2), since queries, keys, values and outputs are (batch, tokens, heads, width).
+# For each matrix product: the contracted axes of both operands, then the batch axes of the left operand. The right
+# operand's batch axes are always (0, 2), because queries, keys, values and outputs are (batch, tokens, heads, width).
 _FORWARD_PRODUCTS = {"bmm1": (3, 3, (0, 2)), "bmm2": (3, 1, (0, 1))}
 _BACKWARD_PRODUCTS = {
     "bmm1_grad_gemm1": (2, 1, (0, 1)),
@@ -36,7 +36,7 @@ _BACKWARD_PRODUCTS = {
 
 
 def install_fused_attention(model: keras.Model) -> None:
-    """Replaces each attention layer that the kernel can take, if it passes a trial. Only for use under XLA."""
+    """Replaces each attention layer that the kernel supports, if the kernel passes a test. Only for use under XLA."""
     for core in attention_cores(model):
         heads, width = core.outputs[0].shape[-2:]
         if core.compute_dtype == "float32" or width % 8 or width > _WIDEST_HEAD:
@@ -47,7 +47,7 @@ def install_fused_attention(model: keras.Model) -> None:
 
 @functools.cache
 def _passes_trial(dtype: str, heads: int, width: int) -> bool:
-    """Runs the kernel forwards and backwards beside the plain form, and warns if it fails or gives something else."""
+    """Returns whether the kernel's outputs and gradients match plain attention. Warns if they differ or it fails."""
     numbers = np.random.default_rng(0).standard_normal((4, 2, _TRIAL_TOKENS, heads, width), np.float32)
     try:
         errors, sizes = compiled(functools.partial(_errors_of_kernel, dtype), "attention_trial")(tf.constant(numbers))
@@ -84,7 +84,9 @@ def _plain_attention(queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor) -> 
 def fused_attention(
     queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor
 ) -> tuple[tf.Tensor, Callable[[tf.Tensor], list[tf.Tensor]]]:
-    """All are (batch, tokens, heads, width), and so is the result."""
+    """Computes attention with cuDNN's kernel.
+
+    The inputs and the result have the shape (batch, tokens, heads, width)."""
     batch, tokens, heads, _ = queries.shape
     like_queries = tf.TensorSpec(queries.shape, queries.dtype)
     log_sums = tf.TensorSpec([batch, heads, tokens])
@@ -114,8 +116,10 @@ def _call(
 
 
 def _module(target: str, settings: str, operands: Sequence[tf.Tensor], results: Sequence[tf.TensorSpec]) -> str:
-    """XLA wants the kernel's 4-D results with heads before tokens. They are laid out in memory the other way round, so
-    that turning them back copies nothing. The last result is a workspace, which XLA sizes."""
+    """Returns the StableHLO module that calls the kernel.
+
+    XLA requires the kernel's 4-D results to have heads before tokens. Their memory layout has tokens before heads, so
+    that transposing them back copies nothing. The last result is a workspace, whose size XLA chooses."""
 
     def type_of(tensor: Any, turned: bool = False) -> str:
         shape = [tensor.shape[axis] for axis in (0, 2, 1, 3)] if turned else tensor.shape
@@ -147,7 +151,7 @@ def _module(target: str, settings: str, operands: Sequence[tf.Tensor], results: 
 
 
 def _settings(queries: tf.Tensor, products: dict[str, Any]) -> str:
-    """XLA's `CudnnfMHABackendConfig`."""
+    """Returns XLA's `CudnnfMHABackendConfig` for the call, as JSON."""
     batch, tokens, heads, width = queries.shape
     scores = {
         "element_type": _TYPES[queries.dtype].upper(),

@@ -12,10 +12,10 @@ Allreduce = Callable[[tf.Tensor, str], tf.Tensor]
 
 
 def install_batch_norm(model: keras.Model, synchronise: Allreduce | None, fuse_inference: bool) -> None:
-    """Gives the model's batch-norm layers the fused kernel, or with `synchronise` the synchronised one.
+    """Gives the model's batch-norm layers the fused kernel, or the synchronised kernel if `synchronise` is given.
 
-    `fuse_inference` is for models known to use ReLU. On a CPU, TensorFlow would fold a tanh or a sigmoid into the fused
-    operation too, and then find that it has no kernel for it."""
+    Set `fuse_inference` only for models that are known to use ReLU. On a CPU, TensorFlow would also fold a tanh or a
+    sigmoid into the fused operation, and then fail because it has no kernel for that."""
     for number, (_, layer) in enumerate(walk(model)):
         if type(layer) is keras.layers.BatchNormalization and layer.axis in (-1, layer.input_spec.ndim - 1):
             if synchronise:
@@ -32,7 +32,7 @@ def _fused_batch_norm(
     training: bool | None = None,
     mask: None = None,
 ) -> tf.Tensor:
-    """One cuDNN or oneDNN kernel, where Keras would cast to float32 and take the moments apart."""
+    """Runs batch norm as one cuDNN or oneDNN kernel. Keras would cast to float32 and compute the moments separately."""
     learns = bool(training and layer.trainable)
     if not (learns or fuse_inference):
         return keras.layers.BatchNormalization.call(layer, inputs, training=False)
@@ -73,7 +73,9 @@ def _synchronised_batch_norm(
 
 
 def _differentiable_sum(allreduce: Allreduce, name: str, tensor: tf.Tensor) -> tf.Tensor:
-    """Horovod's own gradient takes its name from the graph, which differs between ranks with unequal micro-batches."""
+    """Sums a tensor over the ranks, with a gradient allreduce that has a fixed name.
+
+    Horovod's own gradient takes its name from the graph, which differs between ranks with unequal micro-batches."""
 
     @tf.custom_gradient
     def total(own: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:

@@ -1,4 +1,4 @@
-"""Convolutions as matrix products, where those beat oneDNN's."""
+"""Computes convolutions on a CPU as matrix products, in the cases where that is faster than oneDNN."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ import tensorflow as tf
 from hvdtrain.engine.kernels import winograd
 from hvdtrain.models.tensors import walk
 
-_WIDE = 128  # with fewer channels, Winograd's transforms cost what it saves
+_WIDE = 128  # with fewer channels, Winograd's transforms cost as much time as the method saves
 _FEW_PIXELS = 4
 
 
@@ -29,13 +29,15 @@ def install_cpu_convolutions(model: keras.Model) -> None:
 
 
 def _pointwise(inputs: tf.Tensor, kernel: keras.Variable | tf.Tensor) -> tf.Tensor:
-    """oneDNN would reorder the kernel at every call."""
+    """Computes a 1x1 convolution as a matrix product. oneDNN would reorder the kernel at every call."""
     channels, filters = kernel.shape[2:]
     return _as_images(tf.reshape(inputs, [-1, channels]) @ tf.reshape(kernel, [channels, filters]), inputs, filters)
 
 
 def _patchwise(inputs: tf.Tensor, kernel: keras.Variable) -> tf.Tensor:
-    """For a ViT's 16x16 patches, oneDNN's gradient of the kernel takes longer than all the rest of the step."""
+    """Computes a convolution over non-overlapping patches as a matrix product.
+
+    For a ViT's 16x16 patches, oneDNN's kernel gradient takes longer than all the rest of the step."""
     height, width, channels, filters = kernel.shape
     count = tf.shape(inputs)[0]
     rows = tf.shape(inputs)[1] // height
@@ -72,8 +74,10 @@ def _is_tiny(images: tf.Tensor) -> tf.Tensor:
 
 
 def _pixel_by_pixel(inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    """A matrix for each pair of pixels, so no work goes into padding. With AVX2 alone, oneDNN has only reference code
-    for images that are smaller than the kernel, and takes a hundred times as long."""
+    """Convolves tiny images with one matrix for each pair of pixels, so that no work is spent on padding.
+
+    On a CPU with only AVX2, oneDNN uses its reference code for images that are smaller than the kernel, which takes a
+    hundred times as long."""
     (count, height, width, _) = tf.unstack(tf.shape(inputs))
     (channels, filters) = kernel.shape[2:]
     pixels = height * width

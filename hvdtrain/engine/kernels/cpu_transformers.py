@@ -1,4 +1,4 @@
-"""Attention, layer norm and GELU for a CPU, where nothing fuses them, in fewer passes over memory."""
+"""CPU versions of attention, layer norm and GELU that make fewer passes over memory. Nothing fuses them on a CPU."""
 
 import functools
 import math
@@ -24,7 +24,7 @@ def install_cpu_transformer_layers(model: keras.Model) -> None:
 
 
 def _attention(*inputs: tf.Tensor) -> tf.Tensor:
-    """Keras uses einsum, which oneDNN runs many times slower than these products."""
+    """Computes attention with `matmul`. Keras uses einsum, which oneDNN runs many times slower."""
     queries, keys, values = (tf.transpose(it, [0, 2, 1, 3]) for it in inputs)
     scores = tf.matmul(queries * queries.shape[-1] ** -0.5, keys, transpose_b=True)
     weights = tf.cast(tf.nn.softmax(tf.cast(scores, tf.float32)), values.dtype)

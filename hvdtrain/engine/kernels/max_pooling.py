@@ -1,7 +1,7 @@
-"""Max pooling for XLA, with a gradient from the stored place of each maximum.
+"""Max pooling for XLA that stores the position of each maximum and computes the gradient from it.
 
-The usual gradient searches each window again and scatters, which moves three times the bytes and is not deterministic.
-"""
+The usual gradient searches each window again and then scatters. That moves three times as many bytes and is not
+deterministic."""
 
 import functools
 import math
@@ -18,7 +18,9 @@ Pair = tuple[int, int]
 
 
 def install_pooling(model: keras.Model, largest_window: float) -> None:
-    """The program grows with the number of pixels in a window."""
+    """Replaces max pooling layers whose window has at most `largest_window` pixels.
+
+    The limit exists because the compiled program grows with the number of pixels in a window."""
     for _, layer in walk(model):
         is_plain = type(layer) is keras.layers.MaxPooling2D and layer.data_format == "channels_last"
         if is_plain and math.prod(layer.pool_size) <= largest_window:
@@ -26,7 +28,7 @@ def install_pooling(model: keras.Model, largest_window: float) -> None:
 
 
 def _padded_and_pooled(layer: keras.layers.MaxPooling2D, inputs: tf.Tensor) -> tf.Tensor:
-    """Under XLA, shapes are known."""
+    """Applies the layer's padding and pools. This relies on static shapes, which are always known under XLA."""
     if layer.padding == "same":
         axes = zip(inputs.shape[1:3], layer.pool_size, layer.strides, strict=True)
         missing = [max((math.ceil(side / stride) - 1) * stride + size - side, 0) for side, size, stride in axes]
@@ -36,7 +38,7 @@ def _padded_and_pooled(layer: keras.layers.MaxPooling2D, inputs: tf.Tensor) -> t
 
 
 def _pooled(window: Pair, strides: Pair, inputs: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
-    """Of equal values, the first gets the gradient, as usual."""
+    """Returns the maxima and their gradient function. In a tie, the first value gets the gradient, as usual."""
     rows, columns = np.subtract(inputs.shape[1:3], window) + 1
     shifts = [inputs[:, y : y + rows : strides[0], x : x + columns : strides[1]] for y, x in np.ndindex(*window)]
     largest = shifts[0]
@@ -49,9 +51,10 @@ def _pooled(window: Pair, strides: Pair, inputs: tf.Tensor) -> tuple[tf.Tensor, 
 
 
 def _spread(window: Pair, strides: Pair, shape: tf.TensorShape, places: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
-    """Has each pixel collect from the windows that cover it and chose it.
+    """Returns the input's gradient. Each pixel sums the gradients of the windows in which it was the maximum.
 
-    The input is seen as tiles of one stride by one stride. A window starts in each, and reaches into the next few."""
+    The input is treated as tiles of one stride by one stride. One window starts in each tile, and extends into the next
+    few tiles."""
     tiles = -(-np.array(shape[1:3]) // strides)
     total = 0
     for reach in np.ndindex(*-(-np.array(window) // strides)):

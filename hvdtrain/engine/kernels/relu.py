@@ -12,7 +12,7 @@ _PIXELS = (0, 1, 2)
 
 
 def install_lean_relus(model: keras.Model) -> None:
-    """Only for use under XLA."""
+    """Replaces plain ReLU layers with the version that moves fewer bytes. Only for use under XLA."""
     for _, layer in walk(model):
         if (
             type(layer) is keras.layers.ReLU
@@ -33,16 +33,19 @@ def _relu(inputs: tf.Tensor) -> tf.Tensor:
 
 @tf.custom_gradient
 def _relu_of_sum(inputs: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
-    """Takes the mask from the output. Without the barrier, XLA would read both terms of the sum again to compute it."""
+    """Applies ReLU to a sum, and computes the gradient's mask from the output.
+
+    Without the barrier, XLA would read both terms of the sum again to compute the mask."""
     (outputs,) = xla.optimization_barrier(tf.nn.relu(inputs))
     return outputs, lambda upstream: tf.where(outputs > 0, upstream, tf.zeros_like(upstream))
 
 
 def _relu_of_batch_norm(batch_norm: tf.Operation) -> tf.Tensor:
-    """Differentiates both at once, so that the masked gradient between them is never stored.
+    """Applies ReLU after batch norm with one combined gradient, so that the gradient between them is never stored.
 
-    Batch norm's gradient takes two passes, one for its sums and one for the result. Each pass computes the mask from
-    the inputs that it reads anyway. They spell it differently, or XLA would merge the two and store the result."""
+    Batch norm's gradient takes two passes, one for its sums and one for the result. Each pass computes the ReLU mask
+    from inputs that it reads anyway. The passes use different expressions for the mask, because otherwise XLA would
+    merge the two and store the result."""
     normalised, mean, unbiased_variance, *_ = batch_norm.outputs
 
     @tf.custom_gradient

@@ -1,8 +1,7 @@
 """A 3x3 "same" convolution by Winograd's F(4x4, 3x3) (Lavin and Gray 2016), with a quarter of the multiplications.
 
-It is made of row gathers and matrix products, so one graph serves every image size. Tiles and patches are stacks of
-shape (positions in a tile, tiles, channels). It rounds too much for anything below float32.
-"""
+It uses only row gathers and matrix products, so one graph works for every image size. Tiles and patches are stacks of
+shape (positions in a tile, tiles, channels). Its rounding error is too large for any precision below float32."""
 
 import numpy as np
 import tensorflow as tf
@@ -12,7 +11,7 @@ _POINTS = [0, 1, -1, 2, -0.5]  # and infinity
 
 
 def _evaluation(coefficients: int) -> np.ndarray:
-    """From a polynomial's coefficients to its values at the points."""
+    """Returns the matrix that maps a polynomial's coefficients to its values at `_POINTS` and infinity."""
     return np.vstack([np.vander(_POINTS, coefficients, increasing=True), np.eye(coefficients)[-1]])
 
 
@@ -34,7 +33,8 @@ def gradients(images: tf.Tensor, kernel: tf.Tensor, upstream: tf.Tensor) -> list
     patches = _transform(_OF_PATCH, _cut(images, margin=1))
     tiles = _transform(_OF_TILE, _cut(upstream, margin=0))
     of_kernel = _transform(_OF_KERNEL.T, tf.matmul(patches, tiles, transpose_a=True))
-    # This is a convolution with the kernel turned round. Turning the patches and tiles instead costs nothing.
+    # The images' gradient is a convolution with the flipped kernel. Flipping the patches and tiles instead costs
+    # nothing.
     turned = _transform(_OF_PATCH[:, ::-1], _cut(upstream, margin=1))
     of_images = _transform(_OF_TILE.T[::-1], tf.matmul(turned, _filters(kernel), transpose_b=True))
     return [_paste(of_images, like=images), tf.reshape(of_kernel, kernel.shape)]
