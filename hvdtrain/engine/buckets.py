@@ -1,4 +1,4 @@
-"""Splits a model into one segment for each gradient bucket, and packs a bucket's tensors into a flat vector."""
+"""Splits a model into one segment per gradient bucket, and packs each bucket's tensors into a flat vector."""
 
 import math
 from collections.abc import Mapping

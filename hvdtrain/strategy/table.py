@@ -375,8 +375,9 @@ class Table(Section):
         return found
 
     def folders(self) -> list[str]:
-        """Returns the data set's own folders that the table reads. Named sets that are stored elsewhere are left
-        out."""
+        """Returns the data set's own folders that the table reads.
+
+        Named sets that are stored elsewhere are left out."""
         sizes = [it.data_dir for it in self.eval.named_sets().values() if it.data_dir.isdecimal()]
         return list(dict.fromkeys([*(folder for folder, _ in self.sources()), *sizes]))
 

@@ -90,8 +90,7 @@ def blaming(role: str, name: str) -> Iterator[None]:
 
 
 def note_named_by_user(names: Iterable[str]) -> None:
-    """Marks code as trusted, so that a program can use the run that it has just trained without naming the code
-    again."""
+    """Marks code as trusted, so that a program can use the run it just trained without naming the code again."""
     _named_by_user.update(names)
 
 

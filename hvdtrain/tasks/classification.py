@@ -62,8 +62,7 @@ class Classification(Task):
         return (tf.reduce_mean if self.loss_function == "bce" else tf.reduce_sum)(losses, axis=1)
 
     def _focus(self, doubt: tf.Tensor) -> tf.Tensor | float:
-        """Returns the factor by which focal loss (Lin et al. 2017) reduces the loss of confident, correct
-        predictions."""
+        """Returns the factor by which focal loss (Lin et al. 2017) down-weights confident, correct predictions."""
         return tf.maximum(doubt, _SMALLEST_DOUBT) ** self.focal_gamma if self.loss_function == "focal" else 1.0
 
 

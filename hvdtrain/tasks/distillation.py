@@ -92,8 +92,9 @@ def divergence(logits: tf.Tensor, teachers_logits: tf.Tensor, temperature: float
 
 
 def _settings(teacher: Teacher) -> dict[str, Any]:
-    """Returns the settings that determine the teacher's outputs besides its weights, as a checkpoint's JSON stores
-    them."""
+    """Returns the settings that determine the teacher's outputs, besides its weights.
+
+    They are in the form that a checkpoint's JSON stores."""
     spec = teacher.spec.to_json()
     settings = {key: spec[key] for key in ("normalisation", "options", "bn_epsilon")}
     settings["classes"] = hashlib.sha256(json.dumps(teacher.outputs).encode()).hexdigest()

@@ -97,8 +97,9 @@ def _seconds_a_call(cluster: Cluster, call: Callable[[], tf.Tensor], seconds: fl
 
 
 def _mean_evaluation_seconds(replica: Replica, seconds: float) -> float:
-    """Returns the mean time of the run's evaluations. After the first one, some of their images are cached in
-    memory."""
+    """Returns the mean time of the run's evaluations.
+
+    After the first one, some of their images are cached in memory."""
     if not replica.evaluators:
         return 0
     cluster = replica.cluster

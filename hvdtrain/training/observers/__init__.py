@@ -29,8 +29,9 @@ class Observer:
 
 
 class CallbackObserver(Observer):
-    """Calls the user's callback. If the callback raises, the run stops, and the error is kept until the run is
-    saved."""
+    """Calls the user's callback.
+
+    If the callback raises, the run stops, and the error is kept until the run is saved."""
 
     def __init__(self, callback: Callback) -> None:
         self._callback = callback
