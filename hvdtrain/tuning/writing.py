@@ -14,11 +14,11 @@ from hvdtrain.tuning.tuner import Request, Tuned
 _WIDTH = 118
 _REASONS = {
     "ranks": "the global batch is ranks x batch_size, however many ranks run",
-    "precision": "this CPU computes bf16 itself; on one that does not, write fp32",
+    "precision": "this CPU has bf16 instructions; use fp32 on a CPU without them",
     "sampling": "classes are drawn equally often: the largest has {imbalance:.3g} times the images of the smallest",
-    "crop_area": "the least of an image that a crop keeps; a lower value regularises, if the class survives it",
-    "flip": "true regularises, if no class is the mirror image of another, as left and right arrows are",
-    "batch_size": "per rank; it grows with the images that the run sees",
+    "crop_area": "the smallest share of an image that a crop keeps; lower it only if small crops still show the class",
+    "flip": "true reduces overfitting; use it unless mirroring changes the class, as with left and right arrows",
+    "batch_size": "per rank; longer runs get larger batches",
 }
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hvdtrain.engine.network import WeightGroups
 
+from hvdtrain.engine.network import WeightGroups
 from hvdtrain.models.registry import build_model
 from tests.engine.test_update import RATES, TINY_VIT, Bench
 from tests.jobs import TIMEOUT
