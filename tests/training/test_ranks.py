@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from hvdtrain.datasets.prepare.pipeline import prepare
+from hvdtrain.engine.learner import MOVING
 from hvdtrain.runs.checkpoint_store import open_checkpoints
 from hvdtrain.strategy.loading import load_table
 from tests import jobs
@@ -95,7 +96,10 @@ def test_an_overflow_on_one_rank_is_skipped_by_all(tiny_data, tmp_path):
     before = checkpoint(tmp_path / "run", 3)
     after = checkpoint(tmp_path / "run", 4)
     assert summary(tmp_path / "run")["skipped_steps"] == 1
-    assert all(np.array_equal(it, after.tensors[name]) for name, it in before.tensors.items() if "counters" not in name)
+    # Measured batch-norm statistics are not training state: they come from the latest batches, which differ.
+    state = [name for name in before.tensors if "counters" not in name and MOVING + name not in before.tensors]
+    assert any(name.startswith(MOVING) for name in state)
+    assert all(np.array_equal(before.tensors[name], after.tensors[name]) for name in state)
 
 
 @pytest.mark.slow

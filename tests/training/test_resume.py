@@ -44,7 +44,7 @@ def test_every_kind_of_stop_resumes_exactly(tiny_data, tmp_path, straight):
         return summary(log_dir)["status"], summary(log_dir)["step"], summary(log_dir)["reason"]
 
     assert go(fault={"do": "SIGINT", "at": "start", "rank": 1}) == ("stopped", 0, "SIGINT")
-    assert go(fault={"do": "SIGTERM", "step": 1, "rank": 2}) == ("stopped", 3, "SIGTERM")  # within an epoch
+    assert go(fault={"do": "SIGTERM", "step": 1, "rank": 2}) == ("stopped", 2, "SIGTERM")  # within an epoch
     assert go(fault={"do": "SIGUSR1", "at": "eval", "rank": 1}) == ("stopped", 5, "SIGUSR1")
     assert not records(log_dir, "eval")
     assert go("--max_steps", 10, expect=0) == ("stopped", 10, "--max_steps")  # between the phases

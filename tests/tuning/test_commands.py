@@ -60,7 +60,7 @@ def test_finetune_goes_from_unbalanced_folders_to_a_report_and_resumes(weights, 
     assert "class2" in (run / "report.html").read_text()
     assert (run / "table.yaml").read_text() == chosen
     assert [record["step"] for record in jobs.records(run, "train")].count(0) == 1
-    assert done["eval"]["count"] == 26
+    assert done["eval"]["count"] == pytest.approx(130 / 5, abs=5)  # each picture's content decides its split
     assert done["eval"]["balanced_top1"] > 0.9
 
     assert "was tuned with budget 1200" in cli(*words, "--budget", "10m", expect=2)

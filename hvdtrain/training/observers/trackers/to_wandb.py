@@ -28,7 +28,7 @@ class WandbWriter:
             del remote.summary[key]  # left by an earlier start
         remote.define_metric("step", hidden=True)
         remote.define_metric("*", step_metric="step")
-        self._next_row = max(self._next_row, remote.step)
+        self._next_row = max(self._next_row, _next_row(remote))
         if not is_offline:
             return remote.url or run.id
         # Offline, there is no way to know which steps an earlier start wrote. So each start writes the whole run, and
@@ -65,13 +65,20 @@ class WandbWriter:
                 resume=resume,
             )
             tracked = dict(remote.config) | dict(remote.summary)
-            if remote.id != wanted or not remote.step:  # a sweep's agent sets the id itself
+            if remote.id != wanted or not _next_row(remote):  # a sweep's agent sets the id itself
                 return remote
             is_anothers = wanted == given and tracked.get(RUN_ID) != run.id
             if not (is_anothers or REPLACED in tracked):
-                if not run.is_rewind_of(tracked, remote.step):
+                if not run.is_rewind_of(tracked, _next_row(remote)):
                     return remote
                 remote.summary[REPLACED] = f"from step {run.step}"
             if wanted == given:
                 warn(f"WANDB_RUN_ID={given} holds the steps of another training, so this one goes to a run of its own.")
             remote.finish(EXIT_FAILED if tracked.get("result.status") == "failed" else EXIT_DONE)
+
+
+def _next_row(remote: wandb.Run) -> int:
+    """Returns the W&B step that follows the run's last row.
+
+    `remote.step` does not give this, because it is 0 in a resumed run until something has been logged."""
+    return int(remote.summary.get("_step", -1)) + 1
