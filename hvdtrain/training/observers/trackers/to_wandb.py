@@ -13,6 +13,8 @@ from hvdtrain.errors import EXIT_DONE, EXIT_FAILED
 from hvdtrain.terminal import warn
 from hvdtrain.training.observers.trackers.content import DEFAULT_PROJECT, REPLACED, RUN_ID, Point, TrackedRun, row_of
 
+_LAST_ROW = "hvdtrain.resumed_after_row"
+
 
 class WandbWriter:
     def __init__(self, run: TrackedRun) -> None:
@@ -80,5 +82,9 @@ class WandbWriter:
 def _next_row(remote: wandb.Run) -> int:
     """Returns the W&B step that follows the run's last row.
 
-    `remote.step` does not give this, because it is 0 in a resumed run until something has been logged."""
-    return int(remote.summary.get("_step", -1)) + 1
+    `remote.step` does not give this, because it is 0 in a resumed run until something has been logged. The summary's
+    `_step` does, but a start that logs nothing loses that key, so a copy is kept."""
+    last = int(remote.summary.get("_step", remote.summary.get(_LAST_ROW, -1)))
+    if last >= 0:
+        remote.summary[_LAST_ROW] = last
+    return last + 1
