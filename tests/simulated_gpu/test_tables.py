@@ -45,8 +45,9 @@ def test_the_default_table_fits_a_16_gb_v100(tmp_path):
 
 
 def test_horovodrun_takes_the_default_tables_phases_over_real_photos(photos, tmp_path):
-    for split in ("train", "val"):
-        shutil.copytree(photos / "val", tmp_path / "source" / split)
+    for number, folder in enumerate(sorted((photos / "val").iterdir())):
+        split = "train" if number < 200 else "val"
+        shutil.copytree(folder, tmp_path / "source" / split / f"class{number % 10}", dirs_exist_ok=True)
     prepare(tmp_path / "source", tmp_path / "data")
     table = load_table("imagenet-104min").to_json() | {"ranks": 2}
     for number, phase in enumerate(table["phases"]):
@@ -54,7 +55,7 @@ def test_horovodrun_takes_the_default_tables_phases_over_real_photos(photos, tmp
     env = horovod_build.environment() | QUICK
     job = train(table, tmp_path / "data", tmp_path / "run", ranks=2, launcher="horovodrun", env=env)
     sizes = [step["image_size"][0] for step in records(tmp_path / "run", "train")]
-    assert sizes == [128] * 10 + [224] * 10 + [288] * 5
+    assert sizes == [128] * 8 + [224] * 8 + [288] * 4
     assert "H100" in job.output and "fp16 with XLA" in job.output
 
 

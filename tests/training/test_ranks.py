@@ -122,7 +122,7 @@ def test_buckets_leave_in_the_order_of_the_backward_pass_on_hosts_with_one_core(
     events = json.loads(timeline.read_text())
     names = {event["pid"]: event["args"].get("name") for event in events if event.get("name") == "process_name"}
     reduced = [names[event["pid"]] for event in events if event.get("name") == "ALLREDUCE"]
-    steps = np.reshape([int(name[-1]) for name in reduced if "bucket_" in name], (10, -1))[2:]  # after the warm-up's
+    steps = np.reshape([int(name[-1]) for name in reduced if "bucket_" in name], (11, -1))[3:]  # after the warm-up's
     buckets = list(range(steps.shape[1]))
     assert len(buckets) >= 3 and all(sorted(step) == buckets for step in steps)
     # Neighbours that are ready within one of Horovod's cycles may swap.
@@ -142,9 +142,10 @@ def test_synchronised_batch_norm_equals_one_large_batch(tiny_data, tmp_path):
 @pytest.mark.long
 def test_the_default_tables_phases_train_on_real_photos_by_the_gpus_path(photos, tmp_path):
     """Each phase takes one step of two slices of two images, through worker processes and the host's cache."""
-    for split in ("train", "val"):
-        for folder in sorted((photos / "val").iterdir())[:4]:
-            shutil.copytree(folder, tmp_path / "source" / split / folder.name)
+    folders = sorted((photos / "val").iterdir())
+    for split, own in {"train": folders[:4], "val": folders[4:8]}.items():
+        for label, folder in enumerate(own):
+            shutil.copytree(folder, tmp_path / "source" / split / f"class{label}")
     prepare(tmp_path / "source", tmp_path / "data")
     table = load_table("imagenet-104min").to_json() | {"ranks": 2, "precision": "fp16", "xla": True}
     for number, phase in enumerate(table["phases"]):

@@ -9,12 +9,16 @@ _INVISIBLE = re.compile("[\0\u00ad\u200b\u2060\ufeff]")
 # Matches words of two letters or more. A single letter keeps its case, because `A` and `a` are different classes in
 # handwriting data.
 _WORD = re.compile(r"[^\W\d_]{2,}")
+_FULL_STOP = re.compile(r"(?<=[^\W\d_]{2})\.$")
+_FROM_FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}  # as East Asian keyboards type ASCII
 
 
 def class_key(name: str) -> str:
-    """Returns a key that is equal for names that differ only in case, whitespace or the encoding of accents."""
+    """Returns a key that is equal for names that differ only in how they were typed.
+
+    That covers case, whitespace, the encoding of accents, full-width letters and a final full stop."""
     plain = " ".join(_INVISIBLE.sub("", unicodedata.normalize("NFC", name)).split())
-    return _WORD.sub(lambda word: word[0].lower(), plain)
+    return _WORD.sub(lambda word: word[0].lower(), _FULL_STOP.sub("", plain.translate(_FROM_FULL_WIDTH)))
 
 
 def unify_spellings(groups: Iterable[Counter[str]]) -> dict[str, str]:

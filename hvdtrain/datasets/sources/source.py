@@ -62,7 +62,7 @@ def from_class_names(
         for split, named in splits.items()
     }
     merged = merged_spellings(unified)
-    notes = [f"names that differ only in case or spaces are one class: {some_of(merged, 3)}."] if merged else []
+    notes = [f"names that differ only in how they were typed are one class: {some_of(merged, 3)}."] if merged else []
     return Source(reason, list(labels), samples, notes)
 
 
