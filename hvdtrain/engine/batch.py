@@ -47,11 +47,19 @@ class MicroBatch(NamedTuple):
     hyperparameters: tf.Tensor
 
 
+class Variant(NamedTuple):
+    """The settings that change the step's operations or shapes, so that each value needs its own program."""
+
+    freeze_backbone: bool = False
+    patch_dropout: float = 0
+    from_features: bool = False  # whether the inputs are the frozen backbone's outputs, and not images
+
+
 class Share(NamedTuple):
     """How a rank computes its share of a global batch."""
 
     micro_batch_sizes: tuple[int, ...]
-    freeze_backbone: bool = False
+    variant: Variant = Variant()
     overlap: bool = False  # whether the allreduce starts during the backward pass
 
 

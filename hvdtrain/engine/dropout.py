@@ -1,4 +1,4 @@
-"""Stochastic depth (drop-path; Huang et al. 2016) and dropout, at rates that may change from phase to phase."""
+"""Dropout, stochastic depth (Huang et al. 2016) and patch dropout (Liu et al. 2023), at each phase's rates."""
 
 import functools
 from collections.abc import Iterator
@@ -9,9 +9,11 @@ import tensorflow as tf
 
 from hvdtrain.engine.batch import Hyperparameters
 from hvdtrain.errors import InputError
-from hvdtrain.models.residual import DROP_PATH_SUFFIX, HEAD_DROPOUT
+from hvdtrain.models.residual import DROP_PATH_SUFFIX, HEAD_DROPOUT, PATCH_DROPOUT
 from hvdtrain.models.structure import drop_path_layers
 from hvdtrain.models.tensors import walk
+
+_PATCH_STREAM = 2**20  # above the number of any drop-path layer
 
 
 class ScheduledDropout:
@@ -20,6 +22,7 @@ class ScheduledDropout:
     def __init__(self) -> None:
         self._seed: tf.Tensor | None = None
         self._rates: Hyperparameters[tf.Tensor] | None = None
+        self._patch_dropout = 0.0
 
     def install_drop_path(self, model: keras.Model, grows_with_depth: bool) -> None:
         if not (branches := drop_path_layers(model)):
@@ -36,11 +39,17 @@ class ScheduledDropout:
             )
         heads[-1].call = self._dropout
 
+    def install_patch_dropout(self, model: keras.Model) -> None:
+        if not (found := [layer for _, layer in walk(model) if layer.name == PATCH_DROPOUT]):
+            raise InputError(f"patch_dropout needs a ViT, or a Dropout layer named {PATCH_DROPOUT} on the tokens.")
+        found[0].call = self._drop_patches
+
     @contextmanager
-    def at(self, seed: tf.Tensor, rates: Hyperparameters[tf.Tensor]) -> Iterator[None]:
+    def at(self, seed: tf.Tensor, rates: Hyperparameters[tf.Tensor], patch_dropout: float = 0) -> Iterator[None]:
         """Sets the seed and the rates for tracing the model."""
         self._seed = seed
         self._rates = rates
+        self._patch_dropout = patch_dropout
         try:
             yield
         finally:
@@ -58,8 +67,22 @@ class ScheduledDropout:
             return inputs
         return self._drop(inputs, self._rates.dropout, tf.shape(inputs), 0)
 
+    def _drop_patches(self, tokens: tf.Tensor, training: bool = False) -> tf.Tensor:
+        """Keeps a random share of each image's tokens.
+
+        A matrix product picks them, because the gradient of a gather is a scatter, which is slow if deterministic."""
+        if not (training and self._patch_dropout) or self._rates is None:
+            return tokens
+        count = tf.shape(tokens)[1]
+        kept = tf.maximum(count * round(1000 * (1 - self._patch_dropout)) // 1000, 1)
+        _, chosen = tf.math.top_k(self._uniform(tf.shape(tokens)[:2], _PATCH_STREAM), kept)
+        return tf.one_hot(chosen, count, dtype=tokens.dtype) @ tokens
+
     def _drop(self, inputs: tf.Tensor, rate: tf.Tensor, shape: tf.Tensor, number: int) -> tf.Tensor:
+        is_kept = self._uniform(shape, number) >= rate
+        return inputs * tf.cast(tf.where(is_kept, 1 / (1 - rate), 0.0), inputs.dtype)
+
+    def _uniform(self, shape: tf.Tensor, number: int) -> tf.Tensor:
         # Use negative numbers, because the model's own random layers use the seeds from 0 up.
         seed = tf.stack([self._seed, tf.constant(-1 - number, tf.int64)])
-        is_kept = tf.random.stateless_uniform(shape, seed, alg="philox") >= rate
-        return inputs * tf.cast(tf.where(is_kept, 1 / (1 - rate), 0.0), inputs.dtype)
+        return tf.random.stateless_uniform(shape, seed, alg="philox")

@@ -12,7 +12,7 @@ from hvdtrain.engine.buckets import Layout, cut_model, join
 from hvdtrain.errors import InputError
 from hvdtrain.models.residual import HEAD_DROPOUT
 from hvdtrain.models.spec import ModelSpec
-from hvdtrain.models.structure import block_numbers, is_kernel
+from hvdtrain.models.structure import block_numbers, hidden_kernels, is_kernel
 from hvdtrain.models.tensors import head_of, named_variables, walk
 
 _NORMALISATION_LAYERS = (
@@ -25,13 +25,14 @@ _NORMALISATION_LAYERS = (
 
 @dataclass(frozen=True)
 class WeightGroups:
-    """The names of the weights that have no weight decay, and each weight's learning rate multiplier."""
+    """How the optimizer treats each weight, by the weight's name."""
 
     undecayed: frozenset[str] = frozenset()
     rate_factors: dict[str, float] = field(default_factory=dict)  # empty if all weights use the full learning rate
+    hidden: frozenset[str] = frozenset()  # the kernels that Muon orthogonalises
 
     @classmethod
-    def of(cls, model: keras.Model, decayed: str, layer_decay: float) -> "WeightGroups":
+    def of(cls, model: keras.Model, decayed: str, layer_decay: float = 1, norm_bias_lr: float = 1) -> "WeightGroups":
         variables = named_variables(model)
         norms = {id(w) for _, layer in walk(model) if isinstance(layer, _NORMALISATION_LAYERS) for w in layer.weights}
         undecayed = {
@@ -39,7 +40,11 @@ class WeightGroups:
             "all_but_norms": [name for name, it in variables.items() if id(it) in norms],
             "kernels": [name for name, it in variables.items() if id(it) in norms or not is_kernel(name, it)],
         }
-        return cls(frozenset(undecayed[decayed]), _rate_factors(model, layer_decay) if layer_decay < 1 else {})
+        factors = _rate_factors(model, layer_decay) if layer_decay < 1 else dict.fromkeys(variables, 1.0)
+        for name, variable in variables.items():
+            if id(variable) in norms and variable.name == "beta":
+                factors[name] *= norm_bias_lr
+        return cls(frozenset(undecayed[decayed]), factors if {*factors.values()} != {1} else {}, hidden_kernels(model))
 
 
 def _rate_factors(model: keras.Model, layer_decay: float) -> dict[str, float]:
@@ -68,6 +73,7 @@ class Segment:
         own = {id(variable) for variable in model.variables}
         named = [(name, variable) for name, variable in variables.items() if id(variable) in own]
         trainable = sorted((pair for pair in named if pair[1].trainable), key=lambda pair: pair[0] in groups.undecayed)
+        self.input_shape = tuple(model.inputs[0].shape[1:])
         self._model = model
         self._weights = dict(trainable)
         self._statistics = {name: variable for name, variable in named if not variable.trainable}
@@ -76,6 +82,7 @@ class Segment:
         self.statistics = Layout({name: tuple(variable.shape) for name, variable in self._statistics.items()})
         # The weights with weight decay come first, so their count is enough to build the bucket's decay mask.
         self.decayed = sum(math.prod(variable.shape) for name, variable in trainable if name not in groups.undecayed)
+        self.hidden = groups.hidden
         self.rate_factors = None
         if groups.rate_factors:  # a variable, since a constant of this size would be compiled into the update
             factors = np.array([groups.rate_factors[name] for name in self._weights], np.float32)
@@ -130,11 +137,20 @@ class Network:
         scaled = (tf.cast(inputs, tf.float32) - normalisation.mean) * [1 / std for std in normalisation.std]
         return tf.reverse(scaled, [-1]) if normalisation.bgr else scaled
 
-    def logits(self, inputs: tf.Tensor, weights: Sequence[tf.Tensor], statistics: Sequence[tf.Tensor]) -> tf.Tensor:
-        return self.of_normalised(self.normalise(inputs), weights, statistics)
+    def logits(
+        self,
+        inputs: tf.Tensor,
+        weights: Sequence[tf.Tensor],
+        statistics: Sequence[tf.Tensor],
+        flip_average: bool = False,
+    ) -> tf.Tensor:
+        x = self.normalise(inputs)
+        logits = self.of_normalised(x, weights, statistics)
+        return (logits + self.of_normalised(tf.reverse(x, [2]), weights, statistics)) / 2 if flip_average else logits
 
     def of_normalised(self, x: tf.Tensor, weights: Sequence[tf.Tensor], statistics: Sequence[tf.Tensor]) -> tf.Tensor:
-        for segment, own_weights, own_statistics in zip(self.segments, weights, statistics, strict=True):
+        """Runs as many segments as there are `weights`, in evaluation mode."""
+        for segment, own_weights, own_statistics in zip(self.segments, weights, statistics, strict=False):
             x, _, _ = segment(x, own_weights, own_statistics, tf.constant(0), training=False)
         return x
 

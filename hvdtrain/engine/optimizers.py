@@ -4,6 +4,8 @@
 
 import functools
 import itertools
+import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,6 +13,10 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from hvdtrain.engine.buckets import Layout, join
+
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_NEWTON_SCHULZ_STEPS = 5
+_RMS_OF_ADAM = 0.2  # the usual root mean square of Adam's step, at a learning rate of 1
 
 
 class Bucket(NamedTuple):
@@ -20,6 +26,7 @@ class Bucket(NamedTuple):
     decay: tf.Tensor  # weight_decay x weights, and zero for those that do not decay
     slots: list[tf.Tensor]
     decayed: int  # the number of weights with weight decay, which come first
+    hidden: frozenset[str]  # the names of the kernels of hidden layers
 
 
 class Rates(NamedTuple):
@@ -77,6 +84,42 @@ def _lamb(bucket: Bucket, rates: Rates, adam_betas: tuple[float, float], adam_ep
     return bucket.weights - rates.learning_rate * join(steps), slots
 
 
+def _muon(bucket: Bucket, rates: Rates, adam_betas: tuple[float, float], adam_epsilon: float) -> Updated:
+    """Muon (Jordan et al. 2024): each hidden kernel follows its orthogonalised Nesterov momentum. The rest use AdamW.
+
+    The kernels' steps are scaled to the size of Adam's (Liu et al. 2025), so one learning rate serves both. A kernel
+    keeps its momentum in the slot of Adam's mean."""
+    layout = bucket.layout
+    of_adam, (mean, square) = _adam_direction(bucket.gradient, bucket, rates, adam_betas, adam_epsilon)
+    momentum = rates.momentum * bucket.slots[0] + (1 - rates.momentum) * bucket.gradient
+    nesterov = rates.momentum * momentum + (1 - rates.momentum) * bucket.gradient
+    steps, means, momenta, directions = (
+        dict(zip(layout.shapes, layout.split(flat), strict=True)) for flat in (of_adam, mean, momentum, nesterov)
+    )
+    alike = defaultdict(list)  # kernels of one shape are stacked, to make fewer and larger matrix products
+    for name, shape in layout.shapes.items():
+        if name in bucket.hidden:
+            alike[math.prod(shape[:-1]), shape[-1]].append(name)
+            means[name] = momenta[name]
+    for shape, names in alike.items():
+        matrices = _orthogonalised(tf.stack([tf.reshape(directions[name], shape) for name in names]))
+        steps.update(zip(names, tf.unstack(_RMS_OF_ADAM * math.sqrt(max(shape)) * matrices), strict=True))
+    step = join(list(steps.values())) + bucket.decay
+    return bucket.weights - rates.learning_rate * step, [join(list(means.values())), square]
+
+
+def _orthogonalised(matrices: tf.Tensor) -> tf.Tensor:
+    """Moves the singular values of each matrix close to 1, by the Newton-Schulz iteration."""
+    a, b, c = _NEWTON_SCHULZ
+    is_tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices / tf.maximum(tf.norm(matrices, axis=(1, 2), keepdims=True), 1e-7)
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = tf.matmul(x, x, transpose_a=is_tall, transpose_b=not is_tall)  # the smaller of the two
+        polynomial = b * gram + c * gram @ gram
+        x = a * x + (x @ polynomial if is_tall else polynomial @ x)
+    return x
+
+
 def _adam_direction(
     gradient: tf.Tensor, bucket: Bucket, rates: Rates, betas: tuple[float, float], epsilon: float
 ) -> Updated:
@@ -113,4 +156,5 @@ RULES: dict[str, Callable[..., Updated]] = {
     "adamw": _adamw,
     "lars": _lars,
     "lamb": _lamb,
+    "muon": _muon,
 }

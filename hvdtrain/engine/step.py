@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from hvdtrain.compiling import compiled, graph
 from hvdtrain.engine.allreduce import GradientAllreduce, Sums, Votes
-from hvdtrain.engine.batch import Batch, MicroBatch, Share, split_batch, unpack_hyperparameters
+from hvdtrain.engine.batch import Batch, MicroBatch, Share, Variant, split_batch, unpack_hyperparameters
 from hvdtrain.engine.buckets import join
 from hvdtrain.engine.learner import Learner, Weights
 from hvdtrain.engine.optimizers import Bucket, Rates
@@ -50,12 +50,12 @@ class Step:
 
     def local_sums(self, batch: Batch, share: Share) -> Sums:
         """Accumulates the gradients of this rank's micro-batches. It changes no state, and needs no other rank."""
-        backward = self._overlapped(share.freeze_backbone) if share.overlap else self._backward(share.freeze_backbone)
+        backward = self._overlapped(share.variant) if share.overlap else self._backward(share.variant)
         return functools.reduce(self._add, map(backward, self._split(share.micro_batch_sizes, batch)))
 
     def overlapped_sums(self, batch: Batch, share: Share, allreduce: GradientAllreduce) -> Sums:
         """Returns the sums over all ranks. Each bucket is sent during the last micro-batch's backward pass."""
-        backward = self._overlapped(share.freeze_backbone)
+        backward = self._overlapped(share.variant)
         *first, last = self._split(share.micro_batch_sizes, batch)
         earlier = [functools.reduce(self._add, map(backward, first))] if first else []
         return backward.with_allreduce(allreduce, last, *earlier)
@@ -63,26 +63,26 @@ class Step:
     def update(self, sums: Sums, batch: Batch) -> tf.Tensor:
         return self._update(sums, batch.hyperparameters)
 
-    def _compile_backward(self, freeze_backbone: bool) -> Callable[[MicroBatch], Sums]:
+    def _compile_backward(self, variant: Variant) -> Callable[[MicroBatch], Sums]:
         """XLA compiles one program for each shape. Without XLA, one graph serves every image size."""
         learner = self.learner
 
         def backward(batch: MicroBatch) -> Sums:
             frozen_outputs = learner.task.frozen_outputs(batch)
-            return forward_backward(learner, freeze_backbone, batch, *learner.state.read(), frozen_outputs)
+            return forward_backward(learner, variant, batch, *learner.state.read(), frozen_outputs)
 
-        if learner.xla:
-            return compiled(backward, "head" if freeze_backbone else "model")
+        if learner.xla or variant.from_features:
+            return compiled(backward, "head" if variant.freeze_backbone else "model")
         return graph(backward, [learner.micro_batch_spec()])
 
-    def _compile_overlapped(self, freeze_backbone: bool) -> OverlappedBackward:
-        differentiate = functools.partial(forward_backward, self.learner, freeze_backbone)
-        return OverlappedBackward(self.learner, freeze_backbone, differentiate, self._backward(freeze_backbone))
+    def _compile_overlapped(self, variant: Variant) -> OverlappedBackward:
+        differentiate = functools.partial(forward_backward, self.learner, variant)
+        return OverlappedBackward(self.learner, variant.freeze_backbone, differentiate, self._backward(variant))
 
 
 def forward_backward(
     learner: Learner,
-    freeze_backbone: bool,
+    variant: Variant,
     batch: MicroBatch,
     model: Weights,
     loss_scale: tf.Tensor,
@@ -93,16 +93,19 @@ def forward_backward(
     task = learner.task
     hyperparameters = unpack_hyperparameters(batch.hyperparameters)
     share = tf.cast(tf.shape(batch.labels)[0], tf.float32) / hyperparameters.slice_size
-    first_trained = network.first_trained(freeze_backbone)
+    first_trained = network.first_trained(variant.freeze_backbone)
     trained = model.trainable[first_trained:]
 
-    x = task.model_inputs(network.normalise(batch.inputs), batch)
+    x = batch.inputs if variant.from_features else task.model_inputs(network.normalise(batch.inputs), batch)
     movements = []  # the changes in batch norm's moving averages
     regularisation = 0.0
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(trained)
         for index, (segment, weights, statistics) in enumerate(zip(network.segments, *model, strict=True)):
-            with learner.dropout.at(batch.seed, hyperparameters):
+            if variant.from_features and index < first_trained:
+                movements.append(tf.zeros_like(statistics))
+                continue
+            with learner.dropout.at(batch.seed, hyperparameters, variant.patch_dropout):
                 x, moved, added = segment(x, weights, statistics, batch.seed, training=index >= first_trained)
             movements.append(moved - statistics)
             regularisation += added
@@ -151,7 +154,9 @@ def update(learner: Learner, sums: Sums, hyperparameter_vector: tf.Tensor) -> tf
         slots = [slot[index] for slot in state.slots.values()]
         decay = tf.where(tf.range(segment.weights.size) < segment.decayed, hyperparameters.weight_decay * weights, 0.0)
         old_slots = [slot.read_value() for slot in slots]
-        bucket = Bucket(segment.weights, weights.read_value(), gradient * factor, decay, old_slots, segment.decayed)
+        bucket = Bucket(
+            segment.weights, weights.read_value(), gradient * factor, decay, old_slots, segment.decayed, segment.hidden
+        )
         learning_rate = hyperparameters.learning_rate
         if segment.rate_factors is not None:
             learning_rate *= segment.rate_factors

@@ -41,7 +41,7 @@ class EvaluationSet:
         """Plans the batches. Up to `cache_bytes` of decoded batches are kept for the next evaluation."""
         self.source = source
         self.keeps_images = cache_bytes > 0
-        self._view = view
+        self.view = view
         self._room = cache_bytes
         self._kept: dict[PlannedBatch, np.ndarray] = {}
         self.batch_size = batch_size
@@ -76,7 +76,7 @@ class EvaluationSet:
     def _decode(self, split: Split, batches: list[PlannedBatch], threads: int, device: str) -> Iterator[tf.Tensor]:
         feed = Feed(([np.array(split.read(batch.indices), object)] for batch in batches), [tf.string])
         jpegs = feed.dataset(len(batches)).map(as_written(lambda batch: tf.ensure_shape(batch, [None]))).prefetch(1)
-        decode = as_written(functools.partial(_decode, self._view, batches[0].sample_shape))
+        decode = as_written(functools.partial(_decode, self.view, batches[0].sample_shape))
         iterator = deliver(jpegs.unbatch().map(decode, 2 * threads).batch(self.batch_size), threads, device)
         for batch in batches:
             try:

@@ -29,6 +29,7 @@ class Stream(IntEnum):
     SYNTHETIC = 6
     FLIP_VERTICAL = 7
     WITHIN_CLASS = 8
+    FIRST_FLIP = 9
 
 
 def _mix(values: Any) -> Any:

@@ -4,6 +4,8 @@ None of them changes a pixel, except that a device rounds augmentations slightly
 
 from dataclasses import dataclass, field
 
+import tensorflow as tf
+
 from hvdtrain.input.caches.device import DeviceCache
 from hvdtrain.input.caches.host import HostCache
 from hvdtrain.input.caches.slots import Slots
@@ -21,5 +23,6 @@ class Resources:
     host_slots: dict[int, Slots] = field(default_factory=dict)
     host_caches: dict[int, HostCache] = field(default_factory=dict)
     device_caches: dict[int, DeviceCache] = field(default_factory=dict)
+    features: dict[int, tf.Tensor] = field(default_factory=dict)  # a frozen backbone's, in place of the images
     device_augments: bool = False
     evaluation_bytes: float = 0

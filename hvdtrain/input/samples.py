@@ -64,7 +64,10 @@ def _draw(job: Job, at: PlannedStep, indices: np.ndarray, positions: np.ndarray,
     windows = crops.random_windows(sizes, settings, draws)
     shrinks = shrinks_for(windows[:, 2:], settings.image_size)
     slot, offset = slots.of(indices, shrinks) if slots else np.full((2, len(indices)), NO_SLOT)
-    flips = crops.random_flips(settings, draws, numbers(Stream.FLIP_VERTICAL, 1)[:, 0])
+    flip_draws = draws[:, -1]
+    if settings.flip == "alternating":  # each image is mirrored in every second epoch, and so shows both sides soonest
+        flip_draws = (uniforms(key(job.table.seed, Stream.FIRST_FLIP), indices, 1)[:, 0] + at.epoch % 2 / 2) % 1
+    flips = crops.random_flips(settings, flip_draws, numbers(Stream.FLIP_VERTICAL, 1)[:, 0])
     return Samples(
         indices,
         split.addresses(indices),

@@ -74,6 +74,9 @@ class TrainingBatches:
             crops, operations, erasures, inputs, *rest = next(self._iterator)
         except tf.errors.OpError as error:
             raise self._feed.error or error from None
+        if (features := self._resources.features.get(phase.index)) is not None:
+            batch = Batch(inputs, *rest)
+            return batch._replace(inputs=tf.gather(features, batch.indices))
         if cache := self._resources.device_caches.get(phase.index):
             inputs = cache.crop(crops, phase.settings.image_size)
         if self._resources.device_augments:
@@ -112,7 +115,7 @@ class TrainingBatches:
         if split is None:
             assert table.synthetic
             inputs, labels = synthetic_samples(samples.indices, table.synthetic.features, for_training=True)
-        elif at.phase.index in self._resources.device_caches:
+        elif at.phase.index in self._resources.device_caches.keys() | self._resources.features.keys():
             crops = samples.crops
             inputs = _NO_IMAGES
             labels = split.targets(samples.indices)
@@ -144,7 +147,7 @@ def step_inputs(table: Table, at: PlannedStep, micro_batches: Sequence[MicroBatc
     hyperparameters = Hyperparameters(
         learning_rate=at.lr,
         momentum=at.momentum,
-        weight_decay=table.weight_decay,
+        weight_decay=table.weight_decay if phase.weight_decay is None else phase.weight_decay,
         label_smoothing=table.label_smoothing,
         drop_path=phase.drop_path,
         dropout=phase.dropout,

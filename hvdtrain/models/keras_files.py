@@ -18,7 +18,7 @@ class Standalone:
         self._spec = trained.spec
         model = build_model(trained.spec)
         assign(model, trained.tensors, trained.source)
-        self.classifier = self._on_pixels(model, "classifier")
+        self.classifier = self._on_pixels(model, "classifier", trained.view.flip_average)
         features = features_of(model)
         self.features = None
         if features is not None:
@@ -35,7 +35,7 @@ class Standalone:
         classes = [{"name": name, "display_name": display_name(name)} for name in names]
         (folder / "classes.json").write_text(json.dumps(classes, indent=1))
 
-    def _on_pixels(self, model: keras.Model, name: str) -> keras.Model:
+    def _on_pixels(self, model: keras.Model, name: str, flip_average: bool = False) -> keras.Model:
         x = inputs = keras.Input(model.inputs[0].shape[1:], name="pixels")
         if self._spec.takes_images:
             mean = self._spec.normalisation.mean
@@ -43,4 +43,5 @@ class Standalone:
             offset = [-centre / spread for centre, spread in zip(mean, std, strict=True)]
             x = keras.layers.Rescaling([1 / spread for spread in std], offset, name="normalise")(x)
             x = keras.ops.flip(x, axis=-1) if self._spec.normalisation.bgr else x
-        return keras.Model(inputs, model(x), name=name)
+        outputs = (model(x) + model(keras.ops.flip(x, axis=2))) / 2 if flip_average else model(x)
+        return keras.Model(inputs, outputs, name=name)

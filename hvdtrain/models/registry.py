@@ -9,6 +9,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.models.applications import application
 from hvdtrain.models.architecture import Architecture
 from hvdtrain.models.convnext import ConvNeXt
+from hvdtrain.models.fastnet import FastNet
 from hvdtrain.models.mlp import mlp
 from hvdtrain.models.mobilenet import MobileNetV2
 from hvdtrain.models.residual import HEAD_DROPOUT
@@ -20,7 +21,12 @@ from hvdtrain.models.vit import ViT
 from hvdtrain.strategy.model_names import PRESETS, canonical_name
 from hvdtrain.strategy.table import Table
 
-_FAMILIES: dict[str, type[Architecture]] = {"vit": ViT, "convnext": ConvNeXt, "mobilenet": MobileNetV2}
+_FAMILIES: dict[str, type[Architecture]] = {
+    "vit": ViT,
+    "convnext": ConvNeXt,
+    "mobilenet": MobileNetV2,
+    "fastnet": FastNet,
+}
 ARCHITECTURES = {name: _FAMILIES[name.partition("_")[0]](**options) for name, options in PRESETS.items()}
 MODELS: dict[str, Callable[[ModelSpec], keras.Model]] = {**RESNETS, **ARCHITECTURES, "mlp": mlp}
 

@@ -6,6 +6,7 @@ from keras import KerasTensor, layers, ops
 DROP_PATH_SUFFIX = "_drop_path"
 LAYER_SCALE_SUFFIX = "_layer_scale"
 HEAD_DROPOUT = "head_dropout"
+PATCH_DROPOUT = "stem_patch_dropout"
 _STDDEV = 0.02
 
 

@@ -5,7 +5,7 @@ import re
 import keras
 
 from hvdtrain.models.residual import DROP_PATH_SUFFIX, LAYER_SCALE_SUFFIX
-from hvdtrain.models.tensors import named_variables, walk
+from hvdtrain.models.tensors import head_of, named_variables, walk
 
 _BLOCK = re.compile(r"(stage\d+_)?block\d+(?=_)")
 _NO_KERNEL = re.compile(rf"(bias|gamma|beta)[^/]*$|{LAYER_SCALE_SUFFIX}|(class|cls)_token|pos(ition(al)?)?_emb")
@@ -36,6 +36,18 @@ def is_kernel(name: str, variable: keras.Variable) -> bool:
 
     Biases, norm weights, layer scales, class tokens and position embeddings are not kernels."""
     return len(variable.shape) >= 2 and not _NO_KERNEL.search(name)
+
+
+def hidden_kernels(model: keras.Model) -> frozenset[str]:
+    """Returns the names of the kernels that map features to features.
+
+    That leaves out the classifier, a convolution of the three colour channels, and depthwise convolutions."""
+    head_path, _ = head_of(model)
+    return frozenset(
+        name
+        for name, variable in named_variables(model).items()
+        if is_kernel(name, variable) and min(variable.shape[-2:]) > 3 and not name.startswith(head_path)
+    )
 
 
 def _blocks(model: keras.Model) -> list[str]:

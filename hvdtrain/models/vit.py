@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from hvdtrain.models.architecture import Architecture
 from hvdtrain.models.resampling import bicubic_matrix
-from hvdtrain.models.residual import classifier, dense, join, learned_vector, mlp, normal
+from hvdtrain.models.residual import PATCH_DROPOUT, classifier, dense, join, learned_vector, mlp, normal
 from hvdtrain.models.spec import ModelSpec
 from hvdtrain.models.tensors import walk
 from hvdtrain.strategy import values as v
@@ -54,6 +54,7 @@ class ViT(Architecture):
         embed = layers.Conv2D(self.width, self.patch, self.patch, kernel_initializer=normal(), name="stem_conv")
         patches = embed(images)
         x = layers.Reshape((-1, self.width), name="stem_tokens")(patches + self._positions(patches))
+        x = layers.Dropout(0.0, name=PATCH_DROPOUT)(x)  # a placeholder, like `drop_path`
         token = learned_vector(ops.ones_like(x[:, :1, :1]), self.width, normal(), "stem_class_token")
         return ops.concatenate([token, x], axis=1)
 

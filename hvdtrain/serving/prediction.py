@@ -36,7 +36,8 @@ def predict(trained: Pretrained, files: Sequence[Path], top_k: int, batch_size: 
 
     @tf.function(input_signature=[tf.TensorSpec([None, *shown_shape(view)], tf.uint8)], autograph=False)
     def classify(images: tf.Tensor) -> tf.Tensor:
-        return probabilities_of(class_logits(network.logits(images, *weights)), trained.spec.multi_label)
+        logits = network.logits(images, *weights, view.flip_average)
+        return probabilities_of(class_logits(logits), trained.spec.multi_label)
 
     for start in range(0, len(files), batch_size):
         results: list[dict[str, Any]] = [{"file": str(file)} for file in files[start : start + batch_size]]

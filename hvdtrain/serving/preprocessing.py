@@ -39,10 +39,12 @@ def as_evaluated(view: View, image: tf.Tensor) -> tf.Tensor:
 
 
 def preprocessing_text(trained: Pretrained, signature: dict[str, Any]) -> str:
-    """Returns the text of preprocessing.json. `signature` holds the keys that describe the model's input and output."""
+    """Returns the text of preprocessing.json. `signature` holds the keys that describe the model's input and output.
+
+    It does not mention flip averaging, which the exported model does itself."""
     view = trained.view
     spec = trained.spec
-    crop = view.model_dump(mode="json") if spec.takes_images else {}
+    crop = view.model_dump(mode="json", exclude={"flip_average"}) if spec.takes_images else {}
     if crop.get("crop") == "rect":
         pairs = zip(RECT_ASPECTS.tolist(), shown_sizes(view), strict=True)
         crop["rectangles"] = [{"aspect": aspect, "image_size": size} for aspect, size in pairs]

@@ -53,8 +53,13 @@ def _measured(plan: Plan, phase: PlannedPhase, speeds: Speeds) -> PhaseSpeed:
     settings = phase.settings
     slices = speeds.slices or plan.slices
     for it in reversed(speeds.phases):
-        shape = (it.image_size, it.global_batch, it.freeze_backbone)
-        if shape == (settings.image_size, settings.batch_size * slices, settings.freeze_backbone):
+        shape = (it.image_size, it.global_batch, it.freeze_backbone, it.patch_dropout)
+        if shape == (
+            settings.image_size,
+            settings.batch_size * slices,
+            settings.freeze_backbone,
+            settings.patch_dropout,
+        ):
             return it
     raise InputError(
         f"{plan.table.place('phases', phase.index)}: --bench did not measure this phase's size and batch. "

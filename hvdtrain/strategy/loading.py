@@ -241,5 +241,7 @@ def _check_evaluation(table: Table) -> None:
                 f"{table.place('eval', 'metrics')}: the metric {full_name} is logged under its function's name, and "
                 f"{name!r} is taken or is not a name. Define it with `def`, under another."
             )
+    if settings.flip_average and table.synthetic:
+        raise InputError(f"{table.place('eval', 'flip_average')}: synthetic vectors have no mirror image.")
     if settings.sets and table.synthetic:
         raise InputError(f"{table.place('eval', 'sets')}: synthetic vectors have no other sets to score.")

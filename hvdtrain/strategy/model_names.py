@@ -22,6 +22,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "convnext_s": {"depths": [3, 3, 27, 3], "widths": [96, 192, 384, 768]},
     "convnext_b": {"depths": [3, 3, 27, 3], "widths": [128, 256, 512, 1024]},
     "mobilenet_v2": {},
+    "fastnet": {},
 }
 # timm's names for models of ours.
 _TIMMS_NAMES = {

@@ -24,4 +24,5 @@ OPTIMIZERS = {
     "adamw": OptimizerTraits(_MOMENTS, _ADAM_KEYS, True, None, 1, 0.01),
     "lars": OptimizerTraits(_VELOCITY, ("momentum", "lars_trust"), False, 2, 0.1, 2),
     "lamb": OptimizerTraits(_MOMENTS, _ADAM_KEYS, True, 2e-3, 0.1, 0.01),
+    "muon": OptimizerTraits(_MOMENTS, ("momentum", *_ADAM_KEYS), True, None, 1, 0.01),
 }

@@ -80,6 +80,8 @@ def override(table: Table, flags: Overrides) -> Table:
     for phase in phases:
         if flags.mom is not None:
             phase["momentum"] = None
+        if flags.wdecay is not None:
+            phase["weight_decay"] = None
         if flags.batch_size is not None:
             phase["batch_size"] = flags.batch_size
         if flags.num_epochs is not None:

@@ -10,6 +10,8 @@ from hvdtrain.errors import InputError
 from hvdtrain.strategy.schedules import SCHEDULES
 from hvdtrain.strategy.table import Phase, Table
 
+FEATURE_BYTES = 2**30  # the most memory for keeping a frozen backbone's features
+
 
 @dataclass(frozen=True)
 class PlannedPhase:

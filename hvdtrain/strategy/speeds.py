@@ -17,6 +17,7 @@ class PhaseSpeed(BaseModel):
     image_size: tuple[int, int]
     global_batch: PositiveInt
     freeze_backbone: bool
+    patch_dropout: float = 0
     input: PositiveFloat
     compute: PositiveFloat
     allreduce: float

@@ -83,6 +83,7 @@ class Phase(Section):
     lr_power: v.Positive = 2
     lr_span: v.OrNothing[v.Range[_Epoch]] = None
     momentum: v.Ramp[v.BelowOne] | None = None
+    weight_decay: v.NonNegative | None = None
     batch_size: v.Count
     image_size: v.ImageSize
     data_dir: v.Folder = Field(default_factory=_usual_folder)
@@ -92,10 +93,11 @@ class Phase(Section):
     freeze_backbone: bool = False
     drop_path: v.BelowOne = 0
     dropout: v.BelowOne = 0
+    patch_dropout: v.BelowOne = 0
     crop_area: v.AreaRange = (0.08, 1.0)
     crop_aspect: v.Range[v.Positive] = (3 / 4, 4 / 3)
     crop_canvas: v.Word[Literal["image", "square"]] = "image"
-    flip: bool = True
+    flip: v.Word[bool | Literal["alternating"]] = True
     flip_vertical: bool = False
     augment: v.OrNothing[v.Code] = None
     shear: Annotated[v.Number, Field(ge=0, le=60)] = 0
@@ -112,6 +114,11 @@ class Phase(Section):
         """Whether any augmentation applies after the crop and before mixup or CutMix."""
         effects = self.shear, self.zoom, self.three_augment, self.color_jitter, self.randaugment, self.random_erasing
         return any((*effects, self.augment))
+
+    @property
+    def augments(self) -> bool:
+        """Whether an image can look different from one epoch to the next."""
+        return any((self.crop_area[0] < 1, self.flip, self.flip_vertical, self.has_effects, self.mixup, self.cutmix))
 
     @property
     def squashes(self) -> bool:
@@ -156,12 +163,13 @@ class Phase(Section):
 
 
 class View(Section):
-    """How an image is cropped and resized for evaluation and prediction."""
+    """How an image is shown to the model for evaluation and prediction."""
 
     image_size: v.ImageSize
     crop: _Crop = "squash"
     crop_fraction: v.Share = _USUAL_CROP_FRACTION
     interpolation: _Interpolation = "bilinear"
+    flip_average: bool = False  # whether the logits are the mean of the image's and its mirror image's
 
 
 class Plateau(Section):
@@ -258,6 +266,7 @@ class Table(Section):
     weight_decay: v.NonNegative = 2e-4
     decayed: v.Word[Literal["all_but_norms", "kernels", "all"]] = "all_but_norms"
     layer_decay: v.Share = 1
+    norm_bias_lr: Annotated[v.Positive, Field(le=1e4)] = 1
     adam_betas: v.Pair[v.BelowOne] = (0.9, 0.999)
     adam_epsilon: v.Positive = 1e-8
     lars_trust: v.Positive = 0.001

@@ -201,7 +201,7 @@ class Evaluator:
         return self._function(flats, inputs, tf.constant(labels, tf.int32))
 
     def _score(self, weights: Weights, inputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        logits = class_logits(self._network.logits(inputs, *weights))
+        logits = class_logits(self._network.logits(inputs, *weights, self.data.view.flip_average))
         if self._competing is not None:
             logits = tf.gather(logits, self._competing, axis=1)
         scores = [cross_entropy(logits, labels), label_ranks(logits, labels)]

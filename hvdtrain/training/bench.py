@@ -78,6 +78,7 @@ def _bench_phase(replica: Replica, phase: PlannedPhase, seconds: float) -> Phase
         image_size=phase.settings.image_size,
         global_batch=phase.global_batch,
         freeze_backbone=phase.settings.freeze_backbone,
+        patch_dropout=phase.settings.patch_dropout,
         **alone,
         together=together,
         images_per_second=images / together,

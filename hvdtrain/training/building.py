@@ -63,7 +63,7 @@ def build_learner(
     synchronise = cluster.allreduce if table.sync_batch_norm and cluster.size > 1 else None
     kernels.install(model, spec.name, device, xla, synchronise)
     with table.blaming("layer_decay"):
-        groups = WeightGroups.of(model, table.decayed, table.layer_decay)
+        groups = WeightGroups.of(model, table.decayed, table.layer_decay, table.norm_bias_lr)
     network = Network(
         model,
         spec,
@@ -110,6 +110,9 @@ def scheduled_dropout(model: keras.Model, table: Table) -> ScheduledDropout:
         if phase.dropout:
             with table.blaming("phases", index, "dropout"):
                 dropout.install_dropout(model)
+        if phase.patch_dropout:
+            with table.blaming("phases", index, "patch_dropout"):
+                dropout.install_patch_dropout(model)
     return dropout
 
 

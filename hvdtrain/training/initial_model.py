@@ -1,8 +1,10 @@
 """Builds the model that a job starts with, from a checkpoint or from new weights made on rank 0."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+import cv2
 import keras
 import numpy as np
 
@@ -15,6 +17,7 @@ from hvdtrain.models.pretrained import load_pretrained, spec_for_weights, transp
 from hvdtrain.models.registry import build_model, check_image_sizes
 from hvdtrain.models.spec import ModelSpec, Normalisation
 from hvdtrain.models.tensors import tensors_of
+from hvdtrain.models.whitening import WHITENING, whitening_kernel
 from hvdtrain.runs.checkpoint import Checkpoint
 from hvdtrain.runs.job import Job
 from hvdtrain.strategy.loading import stored_table
@@ -25,6 +28,7 @@ from hvdtrain.strategy.table import Table
 from hvdtrain.strategy.user_code import require_named_by_user
 
 _IMAGES_FOR_THE_MEAN = 2000
+_PIXELS_FOR_WHITENING = 2**20
 
 
 class InitialModel(NamedTuple):
@@ -84,8 +88,21 @@ def new_model(job: Job, cluster: Cluster, precision: str) -> InitialModel:
     model = build_model(spec, precision, table.seed, table)
     weights = None
     if cluster.rank == 0:
-        weights = transplant(pretrained, model, spec) if pretrained else tensors_of(model)
+        weights = transplant(pretrained, model, spec) if pretrained else _whitened(tensors_of(model), job, spec)
     return InitialModel(spec, model, {f"model/{name}": tensor for name, tensor in cluster.broadcast(weights).items()})
+
+
+def _whitened(tensors: dict[str, np.ndarray], job: Job, spec: ModelSpec) -> dict[str, np.ndarray]:
+    """Fits the model's whitening layer, if it has one, to training images at the first phase's size."""
+    name = f"{WHITENING}/kernel"
+    phase = job.plan.phases[0]
+    if name not in tensors or (split := job.training_split(phase)) is None:
+        return tensors
+    height, width = phase.settings.image_size
+    jpegs = _sample(split, -(-_PIXELS_FOR_WHITENING // (height * width)))
+    images = np.stack([cv2.resize(decode_rgb(it), (width, height), interpolation=cv2.INTER_AREA) for it in jpegs])
+    normalised = (images - spec.normalisation.mean) / spec.normalisation.std
+    return tensors | {name: whitening_kernel(normalised, tensors[name].shape)}
 
 
 def _input_shape(job: Job) -> tuple[int | None, ...]:
@@ -107,6 +124,9 @@ def _normalisation(job: Job, default: Normalisation) -> Normalisation:
 
 
 def _channel_means(split: Split) -> tuple[float, ...]:
-    sample = shuffled(0, 0, np.arange(min(split.count, _IMAGES_FOR_THE_MEAN)), split.count)
-    means = [decode_rgb(jpeg).mean(axis=(0, 1)) for jpeg in split.read(sample)]
+    means = [decode_rgb(jpeg).mean(axis=(0, 1)) for jpeg in _sample(split, _IMAGES_FOR_THE_MEAN)]
     return tuple(np.mean(means, axis=0).round(2).tolist())
+
+
+def _sample(split: Split, count: int) -> Iterable[bytes]:
+    return split.read(shuffled(0, 0, np.arange(min(split.count, count)), split.count))

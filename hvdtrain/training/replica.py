@@ -8,7 +8,7 @@ import tensorflow as tf
 from hvdtrain.cluster.connect import Cluster
 from hvdtrain.datasets.class_matching import LabelMap
 from hvdtrain.engine.allreduce import GradientAllreduce, Votes
-from hvdtrain.engine.batch import Batch, Share
+from hvdtrain.engine.batch import Batch, Share, Variant
 from hvdtrain.engine.learner import Learner
 from hvdtrain.engine.step import Step
 from hvdtrain.input.evaluation_batches import EvaluationSet
@@ -81,7 +81,9 @@ class Replica:
 
     def share(self, phase: PlannedPhase, micro_batches: list[MicroBatchRange] | None = None) -> Share:
         sizes = tuple(micro_batch.size for micro_batch in micro_batches or self.micro_batches(phase))
-        return Share(sizes, phase.settings.freeze_backbone, self.phases[phase.index].overlap)
+        has_features = phase.index in self.resources.features
+        variant = Variant(phase.settings.freeze_backbone, phase.settings.patch_dropout, has_features)
+        return Share(sizes, variant, self.phases[phase.index].overlap and not has_features)
 
     def batches(self, steps: range, endless: bool = False) -> TrainingBatches:
         micro_batches = [self.micro_batches(phase) for phase in self.job.plan.phases]

@@ -24,6 +24,7 @@ from hvdtrain.training.announcements import describe_start
 from hvdtrain.training.building import build_replica
 from hvdtrain.training.checkpointing import newest_checkpoint
 from hvdtrain.training.data_access import open_data
+from hvdtrain.training.frozen_features import with_frozen_features
 from hvdtrain.training.initial_model import settle_model
 from hvdtrain.training.precise_bn import PreciseBN
 from hvdtrain.training.replica import Replica
@@ -80,6 +81,8 @@ def start_up(table: Table, session: Session) -> tuple[Replica, PreciseBN, RunSta
         session.journal.tell(f"The run had diverged, so this change applies from step {state.step} on: {change}")
 
     if goals.has_work_left(state):
+        with session.doing("computing the backbone's features", "train", slow=True):
+            replica = with_frozen_features(replica, state.step)
         with session.doing("compiling", "compile", slow=True):
             replica = warm_up(replica, state.step, session.journal.tell, session.wants_to_stop)
     # Batch norm sees each part of a slice separately, so a resumed run must split slices the same way, even with more

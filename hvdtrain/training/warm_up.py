@@ -35,7 +35,12 @@ def warm_up(
             if replica.cluster.any_rank(wants_to_stop()):
                 return replica
             settings = phase.settings
-            shape = (settings.batch_size, settings.image_size, settings.freeze_backbone, replica.phases[phase.index])
+            shape = (
+                settings.batch_size,
+                settings.image_size,
+                replica.share(phase).variant,
+                replica.phases[phase.index],
+            )
             if shape not in fitted:
                 fitted[shape] = _fit_phase(replica, phase, tell)
             replica = replica.with_phase(phase.index, fitted[shape])
@@ -82,7 +87,9 @@ def _fit_phase(replica: Replica, phase: PlannedPhase, tell: Tell) -> PhaseExecut
                 "Lower image_size or use a smaller model."
             )
         replica = replica.with_phase(phase.index, execution)
-    if execution.overlap and replica.allreduce:  # the only graph that contains both the model and collectives
+    if (
+        replica.share(phase).overlap and replica.allreduce
+    ):  # the only graph that contains both the model and collectives
         sample = _sample_of(replica.micro_batches(phase))
         share = replica.share(phase, sample)
         replica.step.overlapped_sums(_blank_batch(replica, phase, sample), share, replica.allreduce).metrics.numpy()
@@ -165,6 +172,8 @@ def _blank_batch(replica: Replica, phase: PlannedPhase, micro_batches: list[Micr
     count = sum(micro_batch.size for micro_batch in micro_batches)
     shape = (*phase.settings.image_size, 3) if network.spec.takes_images else network.spec.input_shape
     inputs = tf.zeros((count, *shape), network.input_dtype)
+    if (features := replica.resources.features.get(phase.index)) is not None:
+        inputs = tf.zeros((count, *features.shape[1:]))
     labels = tf.zeros((count, *network.spec.label_shape), tf.int64)
     others = step_inputs(replica.job.table, replica.job.plan.at(phase.start_step), micro_batches)
     return Batch(inputs, labels, tf.zeros(count, tf.int64), *map(tf.constant, others))

@@ -14,6 +14,7 @@ from hvdtrain.tuning.schedule import Stage
 
 _GROWTH = 1.7  # step time grows with about this power of the image side; used until two sizes are measured
 _FORWARD_SHARE = 1 / 3  # the forward pass's share of a step's time
+_HEAD_STEP = 0.004  # the seconds of a step on kept features
 _STEPS_A_CHECKPOINT = 1000
 _MOST_EPOCHS = 5000
 
@@ -88,6 +89,9 @@ class Costs:
         an_epoch = recipe.data.images // recipe.global_batch
         for stage, count in steps.items():
             speed = self.speed(Shape.of(stage, recipe))
+            if stage.frozen and recipe.keeps_features and count > an_epoch:
+                seconds += recipe.data.images / recipe.global_batch * speed.first_epoch + count * _HEAD_STEP
+                continue
             seconds += min(count, an_epoch) * speed.first_epoch + max(0, count - an_epoch) * speed.seconds
         return seconds + sum(steps.values()) // _STEPS_A_CHECKPOINT * self.start.seconds
 

@@ -38,7 +38,6 @@ if TYPE_CHECKING:
     from hvdtrain.training.observers import Callback
 
 TABLE_NAME = "table.yaml"
-_WEIGHTS = {False: "timm/resnet18.a1_in1k", True: "timm/resnet50.a1_in1k"}  # by whether there is a GPU
 _PREPARED_SIDE = 256
 
 
@@ -69,8 +68,7 @@ def finetune(
             fix = "another --data_dir" if options.data_dir else "another --log_dir, or start again with --clear_log"
             raise InputError(f"{other.cause} Choose {fix}.") from other
         if not is_tuned:
-            weights = {} if "pretrained" in request else {"pretrained": _WEIGHTS[cluster.device.is_gpu]}
-            settled = replace(options, data_dir=data_dir, label_base=None, **weights)  # type: ignore[arg-type]
+            settled = replace(options, data_dir=data_dir, label_base=None)
             Tuning(settled, cluster, Clock(), stop, is_ceiling=True).write(table, request)
         loaded = cluster.broadcast(load_table(table) if cluster.rank == 0 else None)
         assert loaded is not None

@@ -128,7 +128,7 @@ class EngineLab:
         job = self._open(table.model_copy(update={"eval": table.eval.model_copy(update={"enabled": False})}))
         allotting = self._allot_for(job.table)
         replica = Replica.of(step, job, self._cluster, self._resources, self._options.overlap)
-        shapes = [(phase.batch_size, phase.image_size, phase.freeze_backbone) for phase in table.phases]
+        shapes = [(it.batch_size, it.image_size, it.freeze_backbone, it.patch_dropout) for it in table.phases]
         known = (self._fitted.get(shape, usual) for shape, usual in zip(shapes, replica.phases, strict=True))
         replica = replace(replica, phases=tuple(known))
         if self._fitted.keys() >= set(shapes):

@@ -55,6 +55,7 @@ class Log(BaseModel):
     request: dict[str, Any]
     data: str
     machine: dict[str, Any]
+    operations_a_second: _Seconds = 0  # of all ranks together, from which the network was chosen
     measurements: dict[str, Measurement] = {}
     result: dict[str, Any] | None = None
 

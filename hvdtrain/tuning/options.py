@@ -12,7 +12,7 @@ from hvdtrain.runs.options import JobOptions, TrainOptions
 from hvdtrain.strategy.assignments import assigned_values
 from hvdtrain.strategy.model_names import canonical_name
 from hvdtrain.strategy.overrides import Overrides
-from hvdtrain.strategy.table import Phase
+from hvdtrain.strategy.table import Phase, Table
 
 _MAX_SIZES = 32
 _KEY_FLAGS = ("seed", "model", "pretrained", "precision", "xla", "compression", "loss_scale")
@@ -32,7 +32,7 @@ class TuningOptions(JobOptions):
     )
     sizes: Sequence[int] = _choices((), whole_numbers, "SIDES", "the image sizes to choose from, as in 128,224")
     model: str | None = _choices(
-        None, str, "NAME", "default: the model of --pretrained, or a ResNet that suits the data"
+        None, str, "NAME", "default: the model of --pretrained, or a network that suits the data and the budget"
     )
     pretrained: str | None = _choices(None, str, "SOURCE", "a Hugging Face name, a weights file or a run")
     batch_size: int | None = _choices(None, at_least(1), "N", "the batch size per rank")
@@ -70,7 +70,7 @@ class TuningOptions(JobOptions):
                 f"--set {chosen[0]}: is chosen from the measurements. Give --sizes, --batch_size or --lr, "
                 "or edit the table afterwards."
             )
-        if misplaced := [key for key in keys if key in Phase.model_fields and key != "momentum"]:
+        if misplaced := [key for key in keys if key in Phase.model_fields and key not in Table.model_fields]:
             raise InputError(f"--set {misplaced[0]}: is a key of the phases. Write every_phase.{misplaced[0]}.")
         if "model" in keys:
             keys["model"] = canonical_name(str(keys["model"]))
@@ -99,7 +99,7 @@ class FinetuneOptions(SourceOptions, TuningOptions, TrainOptions):
         None,
         str,
         "SOURCE",
-        "a Hugging Face name, a weights file or a run (default: timm's ResNet-18; on a GPU, ResNet-50)",
+        "a Hugging Face name, a weights file or a run (default: DINOv2, or ResNet-18 if time is short)",
     )
     model: str | None = _choices(None, str, "NAME", "only for weights that do not say which model they are for")
     val_fraction: float = _source(

@@ -7,7 +7,7 @@ from hvdtrain.tuning.schedule import significant
 
 _OCTAVES = 4  # how many doublings to search on either side of the usual learning rate
 _DIVERGED = 1e3
-_TRUSTED_SHARE = 0.1  # a trial with at least this share of the run's steps is fully trusted
+_TRUSTED_SHARE = 0.06  # a trial with at least this share of the run's steps is fully trusted
 
 
 def search_rate(loss_at: Callable[[float], float | None], usual: float, trials: int) -> dict[float, float | None]:

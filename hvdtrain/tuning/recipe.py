@@ -7,17 +7,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from hvdtrain.strategy.optimizers import OPTIMIZERS
+from hvdtrain.strategy.plan import FEATURE_BYTES
 from hvdtrain.strategy.values import means_nothing
+from hvdtrain.tuning.networks import SMALL_IMAGE
 from hvdtrain.tuning.schedule import Stage, phases_of, significant, spans_of
 from hvdtrain.tuning.survey import Survey
 
-SMALL_IMAGE = 64  # the largest side, in pixels, of an image that counts as small
 IMBALANCED = 3
 _SMALL_IMAGE_MODELS = ("resnet8", "resnet20", "resnet18_cifar")
 _PIXELS_A_BATCH = 256 * 224**2  # ResNet-50 in fp16 then fits in 16 GB
 _SMALLEST_SLICE = 8  # batch norm needs at least this many images
 _EPOCHS_FOR_RANDAUGMENT = 100
 _IMAGES_FOR_THE_BACKBONE = 64
+_BYTES_OF_FEATURES = 4 * 2048  # of one image, from the widest of our backbones
 
 
 @dataclass(frozen=True)
@@ -28,19 +30,12 @@ class Machine:
     name: str  # the GPU's model, or the number of CPU cores
 
 
-def default_model(data: Survey, machine: Machine, budget: float) -> str:
-    if data.side <= SMALL_IMAGE:
-        is_long = budget * machine.ranks > data.images / 10
-        return "resnet18_cifar" if machine.is_gpu else "resnet20" if is_long else "resnet8"
-    return "resnet50" if machine.is_gpu and data.images >= 100_000 else "resnet18"
-
-
 @dataclass(frozen=True)
 class Recipe:
     given: dict[str, Any]  # the keys that are fixed, `model` among them
     data: Survey
     machine: Machine
-    pretrained_size: int = 224
+    native_size: int = 224  # that the pretrained weights were trained at, or that the `fastnet` was designed for
     batch: int = 0  # the batch size of one slice
     epochs: float = 1  # approximate; a longer run gets more regularisation
     has_time_for_backbone: bool = True
@@ -49,6 +44,22 @@ class Recipe:
     @property
     def is_finetuning(self) -> bool:
         return not means_nothing(self.given.get("pretrained"))
+
+    @property
+    def is_fastnet(self) -> bool:
+        return self.given["model"] == "fastnet" and not self.is_finetuning
+
+    @property
+    def keeps_features(self) -> bool:
+        """Whether the run will compute the frozen backbone's features only once, as `training.frozen_features` does."""
+        may_augment = self.given.get("every_phase", {}).keys() - {"sampling", "dropout", "drop_path"}
+        is_plain = not (may_augment or self.given.keys() & {"teacher", "task"})
+        return self.is_finetuning and is_plain and self.data.images * _BYTES_OF_FEATURES <= FEATURE_BYTES
+
+    @property
+    def head_steps(self) -> int:
+        """The number of steps in which a head learns what frozen features can tell it."""
+        return max(300, 5 * (self.data.images // self.global_batch))
 
     @property
     def keeps_pictures_whole(self) -> bool:
@@ -73,7 +84,9 @@ class Recipe:
     @property
     def useful_steps(self) -> int:
         """The number of steps after which fine-tuning mostly memorises the training images."""
-        return max(200 if self.trains_backbone else 100, 20 * (self.data.images // self.global_batch))
+        if not self.trains_backbone:
+            return self.head_steps
+        return max(200, 20 * (self.data.images // self.global_batch)) + self.head_steps * self.keeps_features
 
     @property
     def slices(self) -> int:
@@ -103,6 +116,8 @@ class Recipe:
 
     @property
     def optimizer(self) -> str:
+        if self.is_fastnet or (self.patch and not self.is_finetuning):
+            return str(self.given.get("optimizer", "muon")).lower()
         is_resnet = self.given["model"].lower().startswith("resnet")
         return str(self.given.get("optimizer", "nesterov" if is_resnet and not self.is_finetuning else "adamw")).lower()
 
@@ -111,6 +126,10 @@ class Recipe:
 
         The useful batch size grows with the number of samples that the run will see, not with the model's size."""
         fewest = 64 if self.machine.is_gpu or self.stride < 16 else 32
+        if self.optimizer == "muon":  # its cost is the same for any batch
+            fewest = 512 if self.machine.is_gpu else 128
+        elif self.patch and self.is_finetuning and not self.machine.is_gpu:  # it is slow, and has no batch norm
+            fewest = _SMALLEST_SLICE
         wanted = max(fewest, samples ** (2 / 3) / 43 / self.slices)
         room = max(_SMALLEST_SLICE, _PIXELS_A_BATCH / size**2)
         of_the_data = max(_SMALLEST_SLICE, self.data.images / 4 / self.slices)
@@ -123,6 +142,8 @@ class Recipe:
         traits = OPTIMIZERS[self.optimizer]
         if traits.usual_rate is not None:
             at_128 = traits.usual_rate * (traits.finetuning_factor if self.is_finetuning else 1)
+        elif self.optimizer == "muon" and not self.is_finetuning:
+            at_128 = 0.03 if self.is_fastnet else 0.01 if self._is_plain_convnet else 6e-3
         elif self._is_plain_convnet:
             at_128 = 1e-3 if self.is_finetuning else 3e-3
         else:
@@ -131,13 +152,23 @@ class Recipe:
 
     @property
     def head_rate(self) -> float:
-        return OPTIMIZERS[self.optimizer].head_rate
+        """A ViT's features are larger than a convolutional network's, so its head takes smaller steps."""
+        return OPTIMIZERS[self.optimizer].head_rate / (10 if self.patch else 1)
+
+    def _head_keys(self) -> dict[str, Any]:
+        """A strong weight decay stops a ViT's head from memorising a small set, which most harms its rare classes."""
+        if not (self.patch and self.optimizer == "adamw") or "weight_decay" in self.given:
+            return {"freeze_backbone": True}
+        return {"freeze_backbone": True, "weight_decay": significant(min(25_000 / self.data.images, 70), 1)}
 
     @property
     def crop_area(self) -> float:
         if self.keeps_pictures_whole:
             return 1
-        scale, least, most = (2.2, 0.4, 0.85) if self.data.side <= SMALL_IMAGE else (1.2, 0.08, 0.5)
+        if self.is_fastnet and self.data.side <= SMALL_IMAGE and self.epochs < 4:
+            return 1  # resampling blurs small images, and a run this short gains nothing from crops
+        of_photos = (2, 0.25, 0.7) if self.is_fastnet else (1.2, 0.08, 0.5)
+        scale, least, most = (2.2, 0.4, 0.85) if self.data.side <= SMALL_IMAGE else of_photos
         return round(min(max(scale / math.sqrt(self.epochs), least), most), 2)
 
     @property
@@ -151,16 +182,18 @@ class Recipe:
 
     def values(self, stages: Sequence[Stage], steps: int, rate: float, every_epochs: float = 0) -> dict[str, Any]:
         """Returns the table's contents, as they are written to its file."""
-        warm_up = 0.1 if self.is_finetuning else 0.2
+        warm_up = 0 if self.is_fastnet and self.optimizer == "muon" else 0.1 if self.is_finetuning else 0.2
         spans = spans_of(stages, steps, rate, self.head_rate, warm_up)
         phases = phases_of(spans, self.data.images, self.global_batch)
         shared: dict[str, Any] = {"batch_size": self.batch, "crop_area": self.crop_area}
-        shared["flip"] = not self.keeps_pictures_whole
+        shared["flip"] = False if self.keeps_pictures_whole else "alternating"
+        if self.is_fastnet and self.data.side <= SMALL_IMAGE and self.crop_area < 1:
+            shared["crop_aspect"] = [1, 1]
         shared |= {"sampling": "balanced"} if self.balances else {}
         shared |= self.given.get("every_phase", {})
         for phase, (stage, *_) in zip(phases, spans, strict=True):
             phase |= {"image_size": stage.size, "data_dir": self.data.folder_for(stage.size)}
-            phase |= {"freeze_backbone": True} if stage.frozen else {}
+            phase |= self._head_keys() if stage.frozen else {}
             if self.uses_randaugment and "randaugment" not in shared:
                 phase["randaugment"] = {"magnitude": round(9 * stage.size / stages[-1].size)}
         own = {key: value for key, value in self.given.items() if key not in ("every_phase", "eval")}
@@ -176,13 +209,17 @@ class Recipe:
 
     def _optimisation(self, rate: float, steps: int) -> dict[str, Any]:
         keys: dict[str, Any] = {"optimizer": self.optimizer}
-        if OPTIMIZERS[self.optimizer].decouples_decay:
+        if self.optimizer == "muon" and not self.is_finetuning:
+            keys["weight_decay"] = significant(min(max(3 / (rate * steps), 0.005), 0.1), 1)
+            keys |= {"decayed": "kernels", "momentum": 0.8 if self.is_fastnet else 0.9}
+        elif OPTIMIZERS[self.optimizer].decouples_decay:
             keys["weight_decay"] = 0.01 if self.is_finetuning else 0.05
         else:  # weight decay x learning rate x steps is about the same in all of the shipped tables
             keys["weight_decay"] = significant(min(max(2 / (rate * steps), 5e-5), 5e-4), 1)
+        keys |= {"layer_decay": 0.8} if self.patch and self.is_finetuning else {}
         keys |= {} if self._is_plain_convnet else {"clip_norm": 1}
-        smooths = (self.is_finetuning or self.epochs >= 20) and not self.given.get("task")
-        keys |= {"label_smoothing": 0.1} if smooths else {}
+        smooths = (self.is_finetuning or self.is_fastnet or self.epochs >= 20) and not self.given.get("task")
+        keys |= {"label_smoothing": 0.2 if self.is_fastnet else 0.1} if smooths else {}
         if self.machine.is_gpu:
             return keys | {"loss_scale": "dynamic"}
         return keys | ({"precision": "bf16"} if self.machine.has_fast_bf16 else {})
@@ -191,6 +228,8 @@ class Recipe:
         if not self.data.validation_images:
             return {"enabled": False}
         keys: dict[str, Any] = {"every_epochs": every_epochs}
+        if not self.machine.is_gpu and self.batch < 64:  # a larger batch is no faster, and is slow to warm up
+            keys["batch_size"] = 2 * self.batch
         # Choose the evaluation crop so that objects look as large as in our training crop, instead of the table's
         # default.
         if not (self.keeps_pictures_whole or "crop_area" in self.given.get("every_phase", {})):

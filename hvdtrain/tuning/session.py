@@ -20,8 +20,9 @@ from hvdtrain.strategy.values import means_nothing
 from hvdtrain.terminal import duration, say
 from hvdtrain.training.stopping import StopRequests
 from hvdtrain.tuning.measurements import Log, Measurement, log_beside, read_log, write_file
+from hvdtrain.tuning.networks import affordable_design, default_model, default_weights, operations_a_second
 from hvdtrain.tuning.options import TuneOptions, TuningOptions
-from hvdtrain.tuning.recipe import Machine, Recipe, default_model
+from hvdtrain.tuning.recipe import Machine, Recipe
 from hvdtrain.tuning.survey import survey_data
 from hvdtrain.tuning.tuner import Request, Tuner, first_table
 from hvdtrain.tuning.writing import describe_augmentation, describe_rate, describe_sizes, document, table_text
@@ -43,7 +44,7 @@ def tune(options: TuneOptions) -> dict[str, Any]:
     with watchdog:
         tuning = Tuning(options, cluster, clock, StopRequests(clock, None))
         if earlier := cluster.broadcast(earlier):
-            if (earlier.data, earlier.machine) != (tuning.recipe.data.fingerprint, asdict(tuning.recipe.machine)):
+            if (earlier.data, earlier.machine) != (tuning.data.fingerprint, asdict(tuning.machine)):
                 raise InputError(
                     f"{out}: was tuned for other data or ranks. Choose another --out, or give --overwrite."
                 )
@@ -89,17 +90,8 @@ class Tuning:
             data = survey_data(options.data_dir, options.label_base, cluster.pulse.tick)
         if len(set(cluster.allgather(data.fingerprint))) > 1:
             raise InputError(f"{options.data_dir}: holds other data on some hosts than on others.")
-        machine = _machine(cluster)
-        given = options.given_keys()
-        size = 224
-        if not means_nothing(given.get("pretrained")):
-            began = clock.this_start
-            with cluster.pulse.doing("fetching the weights", slow=True):
-                keys, size = cluster.broadcast(_keys_of_pretrained(given) if cluster.rank == 0 else None)
-            given = keys | given
-            self._unpaid = clock.this_start - began
-        given = {"model": default_model(data, machine, options.budget)} | given
-        self.recipe = Recipe(given, data, machine, size, is_unattended=is_ceiling)
+        self.data = data
+        self.machine = _machine(cluster)
 
     def tell(self, message: str) -> None:
         if self._cluster.rank == 0 and getattr(self._options, "verbosity", True):
@@ -109,14 +101,12 @@ class Tuning:
         from hvdtrain.tuning.lab import EngineLab
 
         cluster = self._cluster
-        recipe = self.recipe
         file = log_beside(table)
-        log = Log(
-            request=request or self._options.request(), data=recipe.data.fingerprint, machine=asdict(recipe.machine)
-        )
+        log = Log(request=request or self._options.request(), data=self.data.fingerprint, machine=asdict(self.machine))
         stopped = cluster.broadcast(read_log(file) if cluster.rank == 0 else None)
-        if stopped and stopped.model_copy(update={"measurements": {}}) == log:
+        if stopped and stopped.model_copy(update={"measurements": {}, "operations_a_second": 0}) == log:
             log = stopped
+        recipe = self._recipe(log)
         self.tell(
             f"Tuning {recipe.given['model']} for {duration(self._request.budget)} on {cluster.size} rank(s), each with "
             f"{recipe.machine.name}"
@@ -133,6 +123,35 @@ class Tuning:
             log.save(file)
         cluster.barrier()
         return log.result
+
+    def _recipe(self, log: Log) -> Recipe:
+        """Chooses the network or the pretrained weights, unless the user has. The log keeps the speed that decided."""
+        cluster = self._cluster
+        machine = self.machine
+        given = self._options.given_keys()
+
+        def operations() -> float:
+            if not log.operations_a_second:
+                usual = "fp16" if machine.is_gpu else "bf16" if machine.has_fast_bf16 else "fp32"
+                own = operations_a_second(machine.is_gpu, self._options.precision or usual)
+                log.operations_a_second = min(cluster.allgather(own)) * cluster.size
+            return log.operations_a_second * self._request.run_share * self._request.budget
+
+        if self._request.is_ceiling and "pretrained" not in given:
+            given["pretrained"] = default_weights(self.data, 0 if "model" in given else operations())
+        size = 224
+        if not means_nothing(given.get("pretrained")):
+            began = self._clock.this_start
+            with cluster.pulse.doing("fetching the weights", slow=True):
+                keys, size = cluster.broadcast(_keys_of_pretrained(given) if cluster.rank == 0 else None)
+            given = keys | given
+            self._unpaid = self._clock.this_start - began
+        given = {"model": default_model(self.data, machine.is_gpu)} | given
+        if given["model"] == "fastnet" and means_nothing(given.get("pretrained")):
+            design = affordable_design(self.data, operations())
+            given["model_options"] = design.options(self.data.classes) | given.get("model_options", {})
+            size = design.size
+        return Recipe(given, self.data, machine, size, is_unattended=self._request.is_ceiling)
 
     def _recall(self, log: Log, file: Path, question: object, measure: Callable[[], Measurement]) -> Measurement:
         key = Log.key_of(question)

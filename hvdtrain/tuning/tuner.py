@@ -42,7 +42,12 @@ class Request:
     @property
     def allowance(self) -> float:
         """The seconds available for measuring. A little time is reserved for starting and exiting Python."""
-        return self.budget / 6 if self.is_ceiling else 0.47 * self.budget - 1.5
+        return self.budget / 10 if self.is_ceiling else 0.19 * self.budget - 1.5
+
+    @property
+    def run_share(self) -> float:
+        """About the share of the budget that is left for training."""
+        return 0.8 if self.is_ceiling else 0.9
 
 
 @dataclass
@@ -103,6 +108,8 @@ class Tuner:
         size = self._sizes[-1 if self._costs.compiles_each_shape else 0]
         self._recipe = replace(self._recipe, batch=self._request.batch or self._recipe.batch_for(0, size))
         self._time(Stage(size, frozen=self._recipe.is_finetuning))
+        if self._recipe.patch and self._recipe.keeps_features and (largest := self._largest_size_for_features()):
+            return largest
         if self._recipe.is_finetuning and self._steps(self._stages_up_to(self._sizes[0])) < _BACKBONE_STEPS:
             self._recipe = replace(self._recipe, has_time_for_backbone=False)
         for _ in range(_ROUNDS):
@@ -124,6 +131,39 @@ class Tuner:
             self._time(Stage(size))
         return size
 
+    def _largest_size_for_features(self) -> int | None:
+        """Returns the largest size at which there is time to train the head on kept features, if there is one.
+
+        A pretrained ViT gains more from pixels than from training its backbone, which gets the time that is left."""
+
+        def seconds(size: int) -> float:
+            head = Stage(size, frozen=True)
+            stepping = self._costs.stepping({head: self._recipe.head_steps}, self._recipe)
+            return self._costs.overhead([head], self._recipe) + stepping
+
+        for _ in range(_ROUNDS):
+            if not (fitting := [it for it in self._sizes if seconds(it) < self._run_seconds]):
+                return None
+            size = fitting[-1]
+            if Shape.of(Stage(size, frozen=True), self._recipe) in self._costs.speeds:
+                break
+            self._time(Stage(size, frozen=True))
+        backbone = self._costs.stepping({Stage(size): _BACKBONE_STEPS}, self._recipe)
+        self._recipe = replace(self._recipe, has_time_for_backbone=seconds(size) + backbone < self._run_seconds)
+        if self._recipe.trains_backbone:
+            self._time(Stage(size))
+        return size
+
+    def _with_steps_for_head(self, head: Stage, backbone: Stage) -> list[Stage]:
+        """Gives the head all the steps that it can use, if kept features make them cheap enough."""
+        recipe = self._recipe
+        seconds = self._costs.stepping({head: recipe.head_steps}, recipe)
+        if not recipe.keeps_features or seconds > self._run_seconds * (0.9 if recipe.patch else 0.3):
+            return [head, backbone]
+        rest = min(self._steps([backbone], self._run_seconds - seconds), recipe.useful_steps - recipe.head_steps)
+        share = recipe.head_steps / (recipe.head_steps + max(rest, 1))
+        return [head._replace(share=share), backbone._replace(share=1 - share)]
+
     def _choose_stages(self, size: int) -> list[Stage]:
         """Chooses the stages. A smaller image size is used only if it saves more time than compiling for it costs."""
         *earlier, last = self._stages_up_to(size)
@@ -133,7 +173,7 @@ class Tuner:
             self._why_fixed = "pretrained weights have already learned what small images would teach"
             if earlier and Shape.of(earlier[0], self._recipe) not in costs.speeds:
                 self._time(earlier[0])
-            return [*earlier, last]
+            return self._with_steps_for_head(earlier[0], last) if earlier else [last]
         self._why_fixed = "no smaller size is a candidate" if self._request.sizes else "the model needs all its pixels"
         for stage in reversed(earlier):
             shape = Shape.of(stage, self._recipe)
@@ -175,10 +215,12 @@ class Tuner:
         steps = self._steps(stages)
         if self._request.rate or not recipe.trains_backbone:
             return self._request.rate or recipe.head_rate, {}, 0
-        small = stages if recipe.is_finetuning else [stages[0]._replace(share=1)]
+        if recipe.is_finetuning or (recipe.is_fastnet and recipe.optimizer == "muon"):
+            return recipe.usual_rate, {}, 0  # these learn almost equally well over a wide range of rates
+        small = [stages[0]._replace(share=1)]
         a_step = self._costs.stepping({stage: stage.share for stage in small}, recipe)
         setup = max(self._costs.speed(Shape.of(stage, recipe)).setup for stage in small)
-        longest = min(steps // 8, (2 if recipe.is_finetuning else 5) * (recipe.data.images // recipe.global_batch))
+        longest = min(steps // 16, 5 * (recipe.data.images // recipe.global_batch))
         seconds = (self._left - self._second_look) / 1.15
         count = min(max(int(seconds / (max(longest, 1) * a_step + setup)), 3), 6)
         length = min(longest, int((seconds / count - setup) / a_step))

@@ -17,7 +17,7 @@ _REASONS = {
     "precision": "this CPU has bf16 instructions; use fp32 on a CPU without them",
     "sampling": "classes are drawn equally often: the largest has {imbalance:.3g} times the images of the smallest",
     "crop_area": "the smallest share of an image that a crop keeps; lower it only if small crops still show the class",
-    "flip": "true reduces overfitting; use it unless mirroring changes the class, as with left and right arrows",
+    "flip": "mirroring reduces overfitting; use it unless mirroring changes the class, as with left and right arrows",
     "batch_size": "per rank; longer runs get larger batches",
 }
 
@@ -91,7 +91,7 @@ def describe_rate(tuned: Tuned, request: Request) -> str:
     if request.rate:
         return words + "was given."
     if not tuned.trials:
-        return words + "is the usual one: the run is too short, or the set too small, for trials to tell more."
+        return words + "is the usual one: trials would not repay their time here."
     losses = ", ".join(
         f"{rate:g}: {'diverged' if loss is None else format(loss, '.3f')}"
         for rate, loss in sorted(tuned.trials.items())

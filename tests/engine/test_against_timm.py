@@ -8,6 +8,7 @@ import pytest
 
 from hvdtrain.engine.network import WeightGroups
 from hvdtrain.models.registry import build_model
+from hvdtrain.models.spec import ModelSpec
 from tests.engine.test_update import RATES, TINY_VIT, Bench
 from tests.jobs import TIMEOUT
 from tests.tasks.test_classification import LABELS, LOGITS, SEVERAL, TEACHERS, WEIGHTS, loss_of
@@ -21,11 +22,18 @@ def lamb():
 
 
 @pytest.fixture(scope="module")
-def theirs(lamb, torch_python, tmp_path_factory):
+def muon():
+    spec = ModelSpec("resnet8", ("a", "b", "c", "d", "e"))  # it has tall, wide and equal kernels
+    return Bench(spec, optimizer="muon", decayed="kernels")
+
+
+@pytest.fixture(scope="module")
+def theirs(lamb, muon, torch_python, tmp_path_factory):
     given, results = (tmp_path_factory.mktemp("timm") / name for name in ("given.npz", "results.npz"))
     numbers = {"logits": LOGITS, "teachers": TEACHERS, "labels": LABELS, "several": SEVERAL, "weights": WEIGHTS}
     numbers |= {f"start/{name}": lamb.start[name] for name in lamb.gradients[0]}
     numbers |= {f"{step}/{name}": it for step, each in enumerate(lamb.gradients) for name, it in each.items()}
+    numbers |= {f"muon/{name}": [muon.start[name], *(it[name] for it in muon.gradients)] for name in muon.gradients[0]}
     np.savez(given, rates=RATES, **numbers)
     script = Path(__file__).with_name("timm_reference.py")
     subprocess.run([torch_python, script, given, results], check=True, timeout=TIMEOUT)
@@ -55,6 +63,13 @@ def test_lamb(theirs, lamb):
         ours = lamb.step(gradients, rate)
     for name in lamb.gradients[0]:
         np.testing.assert_allclose(ours[f"model/{name}"], theirs[f"lamb/{name}"], atol=2e-5, err_msg=name)
+
+
+def test_muon(theirs, muon):
+    for gradients, rate in zip(muon.gradients, RATES, strict=True):
+        ours = muon.step(gradients, rate)
+    for name in muon.gradients[0]:
+        np.testing.assert_allclose(ours[f"model/{name}"], theirs[f"muon/{name}"], atol=2e-5, err_msg=name)
 
 
 def test_each_weights_rate_and_decay(theirs):

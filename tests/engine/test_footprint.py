@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from hvdtrain.engine.batch import Hyperparameters, MicroBatch
+from hvdtrain.engine.batch import Hyperparameters, MicroBatch, Variant
 from hvdtrain.engine.step import forward_backward
 from hvdtrain.input.augmentation.mixing import Mix
 from tests import jobs
@@ -34,7 +34,7 @@ def test_the_fp16_step_has_no_fp32_convolution_and_transposes_no_activation(tiny
 
     @tf.function(jit_compile=True, autograph=False)
     def compiled(batch):
-        return forward_backward(learner, False, batch, *learner.state.read(), [])
+        return forward_backward(learner, Variant(), batch, *learner.state.read(), [])
 
     hlo = compiled.experimental_get_compiler_ir(batch)(stage="hlo")
     assert re.findall(r"= (\w+)\[[\d,]*\]\S* convolution\(", hlo) == ["f16"] * (

@@ -32,7 +32,7 @@ def test_each_branch_drops_whole_samples_at_its_rate_and_keeps_the_mean(rule, ra
     dropping = scheduled_dropout(
         model, stored_table(table_with({"drop_path": 0.4, "dropout": 0.1}, drop_path_rule=rule))
     )
-    *branches, head = [layer for layer in model.layers if isinstance(layer, keras.layers.Dropout)]
+    _, *branches, head = [layer for layer in model.layers if isinstance(layer, keras.layers.Dropout)]
     with dropping.at(tf.constant(7, tf.int64), Hyperparameters(*tf.unstack([0.0, 0, 0, 0, 0.4, 0.1, 1]))):
         outputs = np.array([layer(tf.ones((100_000, 2, 3)), training=True) for layer in branches])
         features = head(tf.ones((100, 100)), training=True).numpy()

@@ -32,7 +32,7 @@ class Bench:
         model = build_model(spec, seed=0)
         self.start = tensors_of(model)
         self.table = stored_table(small_table(**{"weight_decay": DECAY} | changes))
-        groups = WeightGroups.of(model, self.table.decayed, self.table.layer_decay)
+        groups = WeightGroups.of(model, self.table.decayed, self.table.layer_decay, self.table.norm_bias_lr)
         self.network = Network(model, spec, bucket_bytes=1000, groups=groups)
         optimizer = build_optimizer(self.table)
         scaling = loss_scaling(self.table, precision)
@@ -162,12 +162,34 @@ def test_a_vits_rate_falls_block_by_block_and_only_its_matrices_decay():
         np.testing.assert_allclose(start - result[f"model/{name}"], step, atol=1e-6, err_msg=name)
 
 
+def test_muon_moves_hidden_kernels_equally_in_every_direction_and_the_rest_as_adamw():
+    muon, adamw = (Bench(TINY_VIT, optimizer=name, weight_decay=0) for name in ("muon", "adamw"))
+    ours, plain = (it.step(it.gradients[0], 0.01) for it in (muon, adamw))
+    hidden = {f"block{n}_{part}/kernel" for n in (1, 2) for part in ("qkv", "projection", "mlp1", "mlp2")}
+    for name in muon.gradients[0].keys() - hidden:
+        np.testing.assert_array_equal(ours[f"model/{name}"], plain[f"model/{name}"], err_msg=name)
+    for name in hidden:
+        step = (muon.start[name] - ours[f"model/{name}"]) / (0.01 * 0.2 * np.sqrt(max(muon.start[name].shape)))
+        left, _, right = np.linalg.svd(muon.gradients[0][name], full_matrices=False)
+        values = np.diag(left.T @ step @ right.T)
+        np.testing.assert_allclose(left * values @ right, step, atol=1e-3, err_msg=name)
+        assert np.median(values) > 0.68 and values.max() < 1.21
+
+
+def test_norm_bias_lr_multiplies_only_the_rate_of_the_norms_biases():
+    bench = Bench(TINY_VIT, optimizer="momentum", weight_decay=0, norm_bias_lr=64)
+    result = bench.step(bench.gradients[0], 0.01)
+    for name, gradient in bench.gradients[0].items():
+        step = (0.64 if name.endswith("beta") else 0.01) * gradient
+        np.testing.assert_allclose(bench.start[name] - result[f"model/{name}"], step, atol=1e-6, err_msg=name)
+
+
 def test_layer_decay_is_refused_for_a_model_of_unknown_depths():
     with pytest.raises(InputError, match="layer_decay needs to know the depth of each layer"):
         Bench(layer_decay=0.5)
 
 
-@pytest.mark.parametrize("optimizer", ["nesterov", "adam"])
+@pytest.mark.parametrize("optimizer", ["nesterov", "adam", "muon"])
 def test_an_overflow_changes_nothing_but_the_scale(optimizer):
     bench = Bench(precision="fp16", loss_scale="dynamic", ema=0.9, optimizer=optimizer)
     before = bench.step(bench.gradients[0], 0.1)

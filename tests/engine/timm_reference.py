@@ -1,5 +1,6 @@
 """What timm and PyTorch compute from the numbers in one file: IN.npz OUT.npz. It runs in their environment."""
 
+import functools
 import sys
 
 import numpy as np
@@ -7,7 +8,7 @@ import timm
 import torch
 from timm.data.mixup import mixup_target
 from timm.loss import BinaryCrossEntropy
-from timm.optim import Lamb
+from timm.optim import Lamb, muon
 from timm.optim._param_groups import param_groups_layer_decay
 from torch.nn import functional
 
@@ -33,6 +34,22 @@ for step, rate in enumerate(given["rates"].tolist()):
         tensor.grad = given[f"{step}/{name}"]
     lamb.step()
 results |= {f"lamb/{name}": tensor for name, tensor in tensors.items()}
+
+# timm orthogonalises in bf16, which alone would move the result by a hundredth.
+muon.zeropower_via_newtonschulz = functools.partial(muon.zeropower_via_newtonschulz, dtype=torch.float32)
+for name in (name for name in given if name.startswith("muon/")):
+    is_hidden = given[name].ndim == 5 and "stem" not in name
+    tensor, *gradients = (given[name].permute(0, 4, 3, 1, 2) if is_hidden else given[name]).contiguous().clone()
+    decay = 0.05 if tensor.ndim > 1 else 0
+    if is_hidden:
+        optimizer = muon.Muon([tensor], weight_decay=decay, momentum=0.9, nesterov=True, ns_coefficients="original")
+    else:
+        optimizer = torch.optim.AdamW([tensor], weight_decay=decay)
+    for gradient, rate in zip(gradients, given["rates"].tolist(), strict=True):
+        optimizer.param_groups[0]["lr"] = rate
+        tensor.grad = gradient
+        optimizer.step()
+    results[name] = tensor.permute(2, 3, 1, 0) if is_hidden else tensor
 
 vit = timm.create_model("deit3_small_patch16_224", depth=2)
 names = {id(tensor): name for name, tensor in vit.named_parameters()}

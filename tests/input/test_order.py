@@ -102,3 +102,15 @@ def test_a_resumed_run_may_change_these_only_in_phases_to_come(keys):
 def test_balancing_that_cannot_be_meant_is_refused(changes, cause):
     with pytest.raises(InputError, match=f"sampling is balanced, but .*{cause}"):
         stored_table(small_table(every_phase={"sampling": "balanced"}, **changes))
+
+
+def test_alternating_flips_show_each_image_from_the_other_side_in_the_next_epoch(tiny_data):
+    def epochs(flip):
+        phases = [{"epoch": [0, 3], "lr": 1, "batch_size": 25, "image_size": 12, "crop_area": 1, "flip": flip}]
+        job = open_job(stored_table(small_table(phases=phases)), tiny_data)
+        return np.array([images[np.argsort(indices)] for images, _, indices in batches_of(job, range(3))])
+
+    first, second, third = epochs("alternating")
+    np.testing.assert_array_equal(second, first[:, :, ::-1])
+    np.testing.assert_array_equal(third, first)
+    assert 0.35 < (first == epochs(False)[0]).all(axis=(1, 2, 3)).mean() < 0.65

@@ -54,9 +54,9 @@ def test_crops_follow_the_stated_area_and_aspect():
     windows = crops.random_windows(np.tile([1000, 1000], (4000, 1)), settings, draws)
     assert stats.kstest(windows[:, 2] * windows[:, 3] / 1e6, "uniform", (0.1, 0.5)).pvalue > 0.01
     assert stats.kstest(np.log(windows[:, 3] / windows[:, 2]) / np.log(4 / 3), "uniform", (-1, 2)).pvalue > 0.01
-    assert crops.random_flips(settings, draws, draws[:, 0]).mean() == pytest.approx(0.5, abs=0.03)
+    assert crops.random_flips(settings, draws[:, -1], draws[:, 0]).mean() == pytest.approx(0.5, abs=0.03)
     assert crops.random_windows(np.array([[160, 284]]), phase(crop_area=1), draws[:1]).tolist() == [[0, 0, 160, 284]]
-    assert not crops.random_flips(phase(flip=False), draws, draws[:, 0]).any()
+    assert not crops.random_flips(phase(flip=False), draws[:, -1], draws[:, 0]).any()
 
 
 @pytest.mark.parametrize("alpha", [0.2, 1, 4])

@@ -54,14 +54,16 @@ def pictures(tmp_path_factory):
 @pytest.mark.parametrize("crop", CROPS)
 def test_what_is_scored_is_what_is_served(pictures, tmp_path, crop):
     (split, files) = pictures
-    view = View(image_size=20, crop=crop, crop_fraction=0.9)
+    view = View(image_size=20, crop=crop, crop_fraction=0.9, flip_average=crop in ("squash", "rect"))
     unit = Normalisation((128,) * 3, (16,) * 3)
     spec = ModelSpec(f"{__name__}:sensitive", ("a", "b", "c"), shown_shape(view), unit)
     model = build_model(spec, seed=0)
     scored = np.zeros((split.count, 3))
     data = EvaluationSet(split, view, 4)
     for batch in data.read(data.batches, 1, "/CPU:0"):
-        scored[batch.indices] = tf.nn.softmax(model((np.float32(batch.inputs) - 128) / 16))
+        inputs = (np.float32(batch.inputs) - 128) / 16
+        other_side = inputs[:, :, ::-1] if view.flip_average else inputs
+        scored[batch.indices] = tf.nn.softmax((model(inputs) + model(other_side)) / 2)
     trained = Pretrained("toy", spec, tensors_of(model), view)
 
     guesses = [sorted(it["predictions"], key=lambda it: it["label"]) for it in predict(trained, files, 3, 5)]

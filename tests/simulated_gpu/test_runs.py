@@ -10,6 +10,7 @@ from tests.models.tiny import TINY
 from tests.simulated_gpu import build, horovod_build
 from tests.simulated_gpu.probe import MAX_STEPS, STEPS, report_of
 from tests.simulated_gpu.updates import OPTIMIZERS
+from tests.training.test_fast_methods import TABLES
 
 pytestmark = [pytest.mark.ranks, pytest.mark.slow]
 
@@ -44,6 +45,14 @@ def test_a_vit_trains_with_fused_attention(tiny_data, tmp_path, card, precision)
     assert summary(tmp_path / "run")["step"] == 18
     assert "plain, slower form" not in job.output
     assert report_of(job)["total"]["attention_products"] > 0
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_the_methods_that_converge_sooner_run(tiny_data, tmp_path, name):
+    table = TABLES[name] | ({"model_options": vit()["model_options"]} if name == "vit" else {})
+    job = probe(table, tiny_data, tmp_path / "run")
+    assert summary(tmp_path / "run")["step"] == 28
+    assert "fp16 with XLA" in job.output and "slower form" not in job.output
 
 
 def test_attention_falls_back_if_cudnn_fails(tiny_data, tmp_path):

@@ -56,12 +56,13 @@ class Simulation:
         plan = self._plan(values)
         shapes = len({self._shape(it.settings) for it in plan.phases}) + 0.5 * plan.table.eval.enabled
         last = plan.phases[-1]
-        measuring = 0 if last.settings.freeze_backbone else last.batches_to_measure * self._a_step(last.settings)
+        has_norms = not (last.settings.freeze_backbone or plan.table.model.startswith("vit"))
+        measuring = has_norms * last.batches_to_measure * self._a_step(last.settings)
         evaluating = plan.evaluation_count() * (self._an_evaluation(plan) + measuring)
         return self.start_seconds + shapes * self.compile_seconds + self._stepping(plan) + evaluating
 
-    def tune(self, budget, machine=CPU, given=None, **request):
-        recipe = Recipe({"model": "resnet8"} | (given or {}), self.data, machine)
+    def tune(self, budget, machine=CPU, given=None, native_size=224, **request):
+        recipe = Recipe({"model": "resnet8"} | (given or {}), self.data, machine, native_size)
         answers = {}
 
         def recall(question, measure):
@@ -89,7 +90,14 @@ class Simulation:
         return self.fixed_seconds + computing / (3 if phase.freeze_backbone else 1)
 
     def _stepping(self, plan):
-        return sum((it.end_step - it.start_step) * self._a_step(it.settings) for it in plan.phases)
+        def seconds(phase):
+            steps = phase.end_step - phase.start_step
+            an_epoch = phase.images / phase.global_batch
+            if phase.settings.freeze_backbone and not phase.settings.augments and steps > an_epoch:
+                return an_epoch * self._a_step(phase.settings) + steps * self.fixed_seconds
+            return steps * self._a_step(phase.settings)
+
+        return sum(map(seconds, plan.phases))
 
     def _an_evaluation(self, plan):
         pixels = self.data.validation_images * math.prod(plan.table.eval.image_size)

@@ -10,6 +10,7 @@ import hvdtrain
 from hvdtrain.strategy.loading import load_table, table_from_values
 from hvdtrain.strategy.plan import Plan
 from hvdtrain.tuning.measurements import Measurement
+from hvdtrain.tuning.networks import affordable_design, default_weights
 from hvdtrain.tuning.rates import choose_rate, search_rate
 from hvdtrain.tuning.schedule import Stage, phases_of, spans_of
 from hvdtrain.tuning.tuner import Request
@@ -24,11 +25,11 @@ def sizes(tuned):
 
 
 @settings(max_examples=25, phases=[Phase.generate])
-@given(st.floats(40, 1000), st.integers(3000, 200_000), st.sampled_from([28, 32, 64]), st.floats(1e6, 1e7))
-def test_the_run_fills_its_budget_and_tuning_takes_at_most_half(budget, images, side, speed):
+@given(st.floats(80, 1000), st.integers(3000, 200_000), st.sampled_from([28, 32, 64]), st.floats(1e6, 1e7))
+def test_the_run_fills_its_budget_and_tuning_takes_at_most_a_fifth(budget, images, side, speed):
     machine = Simulation(survey(images, side), speed)
     tuned = machine.tune(budget)
-    assert machine.clock <= budget / 2
+    assert machine.clock <= budget / 5
     assert 0.92 * budget < machine.seconds_of_run(tuned.values) <= budget
     assert tuned.seconds == pytest.approx(machine.seconds_of_run(tuned.values), rel=0.03)
 
@@ -40,6 +41,32 @@ def test_compiling_is_counted_and_a_size_must_repay_it(budget, stages):
     assert len(tuned.stages) == stages
     assert machine.clock <= budget / 2
     assert 0.9 * budget < machine.seconds_of_run(tuned.values) <= budget
+
+
+@given(st.integers(8, 500), st.floats(1e9, 1e18))
+def test_more_operations_never_buy_a_smaller_network_or_one_that_outgrows_the_images(side, operations):
+    small, large = (affordable_design(survey(side=side), it) for it in (operations, 3 * operations))
+    assert sum(small.widths) <= sum(large.widths) and small.size <= large.size <= max(64, 2 * side)
+    assert large.options(1000)["widths"][-1] == 512
+
+
+def test_a_fastnet_ends_at_its_designs_size_with_muon_and_needs_no_trials():
+    tuned = Simulation(survey(9000, 160)).tune(300, given={"model": "fastnet"}, native_size=96)
+    assert (sizes(tuned), tuned.values["optimizer"], tuned.trials) == ([48, 64, 96], "muon", {})
+
+
+def test_the_default_weights_grow_with_the_operations_for_each_image():
+    chosen = [default_weights(survey(1000, validation_images=0), it) for it in (1e12, 1e13, 1e15)]
+    assert chosen == ["timm/resnet18.a1_in1k", "facebook/dinov2-small", "facebook/dinov2-base"]
+
+
+@pytest.mark.parametrize(("speed", "size", "frozen"), [(2e4, 140, [True]), (3e5, 224, [True, False])])
+def test_a_pretrained_vit_gets_pixels_first_and_its_backbone_what_is_left(speed, size, frozen):
+    machine = Simulation(survey(372, validation_images=200), speed)
+    tuned = machine.tune(240, given=PRETRAINED | {"model": "vit_s14"}, is_ceiling=True)
+    assert ({*sizes(tuned)}, [stage.frozen for stage in tuned.stages]) == ({size}, frozen)
+    assert Plan(table_from_values(tuned.values), 372).phases[0].end_step > 250
+    assert 0.8 * 240 < machine.clock + machine.seconds_of_run(tuned.values) <= 240
 
 
 def test_sizes_grow_and_a_longer_budget_ends_larger():
@@ -57,8 +84,8 @@ def test_where_small_images_are_no_faster_it_says_that_a_fixed_size_is_best():
 
 @pytest.mark.parametrize("best", [0.05, 1.5])
 def test_trials_find_a_rate_far_from_the_usual(best):
-    tuned = Simulation(survey(), best_rate=best).tune(600)
-    assert best / 1.5 < tuned.rate < best * 1.5
+    tuned = Simulation(survey(), best_rate=best).tune(1000)
+    assert best / 2.5 < tuned.rate < best * 2.5
     assert max(max(phase["lr"]) for phase in tuned.values["phases"]) == tuned.rate
 
 

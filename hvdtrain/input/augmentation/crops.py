@@ -78,6 +78,6 @@ def _on_square(sizes: np.ndarray, phase: Phase, draws: np.ndarray) -> tuple[np.n
 
 
 def random_flips(phase: Phase, draws: np.ndarray, vertical_draws: np.ndarray) -> np.ndarray:
-    left_right = (draws[:, -1] < 0.5) & phase.flip
+    left_right = (draws < 0.5) & bool(phase.flip)
     upside_down = (vertical_draws < 0.5) & phase.flip_vertical
     return LEFT_RIGHT * left_right + UPSIDE_DOWN * upside_down
