@@ -99,7 +99,7 @@ class Rows:
         table = load_table(name).to_json()
         phase = table["phases"][-1] | {"epoch": [0, 1], "lr": 0.01, "lr_method": "linear", "batch_size": 2}
         small = TOY | {"phases": [phase | {"image_size": 16}], "eval": {"batch_size": 4}}
-        return write_table(self._scratch, table | small)
+        return write_table(self._scratch, table | small | {"model_options": {}})
 
     def _command(self, *words):
         return list(map(str, [*EIGHT_CORES, sys.executable, "-m", "hvdtrain", *words, *self._flags]))

@@ -32,7 +32,7 @@ class WeightGroups:
     hidden: frozenset[str] = frozenset()  # the kernels that Muon orthogonalises
 
     @classmethod
-    def of(cls, model: keras.Model, decayed: str, layer_decay: float = 1, norm_bias_lr: float = 1) -> "WeightGroups":
+    def of(cls, model: keras.Model, decayed: str, layer_decay: float) -> "WeightGroups":
         variables = named_variables(model)
         norms = {id(w) for _, layer in walk(model) if isinstance(layer, _NORMALISATION_LAYERS) for w in layer.weights}
         undecayed = {
@@ -40,11 +40,8 @@ class WeightGroups:
             "all_but_norms": [name for name, it in variables.items() if id(it) in norms],
             "kernels": [name for name, it in variables.items() if id(it) in norms or not is_kernel(name, it)],
         }
-        factors = _rate_factors(model, layer_decay) if layer_decay < 1 else dict.fromkeys(variables, 1.0)
-        for name, variable in variables.items():
-            if id(variable) in norms and variable.name == "beta":
-                factors[name] *= norm_bias_lr
-        return cls(frozenset(undecayed[decayed]), factors if {*factors.values()} != {1} else {}, hidden_kernels(model))
+        factors = _rate_factors(model, layer_decay) if layer_decay < 1 else {}
+        return cls(frozenset(undecayed[decayed]), factors, hidden_kernels(model))
 
 
 def _rate_factors(model: keras.Model, layer_decay: float) -> dict[str, float]:

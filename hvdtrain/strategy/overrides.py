@@ -8,7 +8,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.flags import OneOf, assignments, at_least, flag_group, number, switch
 from hvdtrain.strategy.assignments import with_assignments
 from hvdtrain.strategy.loading import build_table, checked_table, load_table
-from hvdtrain.strategy.model_names import FROM_WEIGHTS, names_its_model
+from hvdtrain.strategy.model_names import FROM_WEIGHTS, PRESETS, canonical_name, names_its_model
 from hvdtrain.strategy.syntax import Document
 from hvdtrain.strategy.table import DEFAULT_TABLE, Table, View
 
@@ -69,6 +69,8 @@ def override(table: Table, flags: Overrides) -> Table:
         table = _with_highest_rate(table, flags.lr)
     if flags.mom is not None and (reason := table.unused_keys().get("momentum")):
         raise InputError(f"--mom does not apply: {reason}.")
+    if flags.model and _is_of_another_family(flags.model, table):
+        table = _changed(table, "--model", {"model_options": {}})
     for flag, key in _TABLE_KEY_OF_FLAG.items():
         if (value := getattr(flags, flag)) is not None:
             if origin := table._document.origins.get((key,)):
@@ -120,6 +122,14 @@ def settle_ranks(table: Table, running: int, num_gpus: int | None = None, first_
         factor = 1.0
     phases = [phase | {"lr": [rate * factor for rate in phase["lr"]]} for phase in table.to_json()["phases"]]
     return _changed(table, "the rank count", {"ranks": ranks, "scale": "fixed", "phases": phases})
+
+
+def _is_of_another_family(model: str, table: Table) -> bool:
+    """Whether the `model_options` in the table's file are those of a built-in family that `model` is not of."""
+    is_from_file = not any(path[0] == "model_options" for path in table._document.origins)
+    if not (table.model in PRESETS and table.model_options and is_from_file):
+        return False
+    return canonical_name(model).partition("_")[0] != table.model.partition("_")[0]
 
 
 def with_model_of_weights(table: Table, model: str, view: View) -> Table:

@@ -266,7 +266,6 @@ class Table(Section):
     weight_decay: v.NonNegative = 2e-4
     decayed: v.Word[Literal["all_but_norms", "kernels", "all"]] = "all_but_norms"
     layer_decay: v.Share = 1
-    norm_bias_lr: Annotated[v.Positive, Field(le=1e4)] = 1
     adam_betas: v.Pair[v.BelowOne] = (0.9, 0.999)
     adam_epsilon: v.Positive = 1e-8
     lars_trust: v.Positive = 0.001

@@ -63,7 +63,7 @@ def build_learner(
     synchronise = cluster.allreduce if table.sync_batch_norm and cluster.size > 1 else None
     kernels.install(model, spec.name, device, xla, synchronise)
     with table.blaming("layer_decay"):
-        groups = WeightGroups.of(model, table.decayed, table.layer_decay, table.norm_bias_lr)
+        groups = WeightGroups.of(model, table.decayed, table.layer_decay)
     network = Network(
         model,
         spec,

@@ -32,7 +32,7 @@ class Bench:
         model = build_model(spec, seed=0)
         self.start = tensors_of(model)
         self.table = stored_table(small_table(**{"weight_decay": DECAY} | changes))
-        groups = WeightGroups.of(model, self.table.decayed, self.table.layer_decay, self.table.norm_bias_lr)
+        groups = WeightGroups.of(model, self.table.decayed, self.table.layer_decay)
         self.network = Network(model, spec, bucket_bytes=1000, groups=groups)
         optimizer = build_optimizer(self.table)
         scaling = loss_scaling(self.table, precision)
@@ -174,14 +174,6 @@ def test_muon_moves_hidden_kernels_equally_in_every_direction_and_the_rest_as_ad
         values = np.diag(left.T @ step @ right.T)
         np.testing.assert_allclose(left * values @ right, step, atol=1e-3, err_msg=name)
         assert np.median(values) > 0.68 and values.max() < 1.21
-
-
-def test_norm_bias_lr_multiplies_only_the_rate_of_the_norms_biases():
-    bench = Bench(TINY_VIT, optimizer="momentum", weight_decay=0, norm_bias_lr=64)
-    result = bench.step(bench.gradients[0], 0.01)
-    for name, gradient in bench.gradients[0].items():
-        step = (0.64 if name.endswith("beta") else 0.01) * gradient
-        np.testing.assert_allclose(bench.start[name] - result[f"model/{name}"], step, atol=1e-6, err_msg=name)
 
 
 def test_layer_decay_is_refused_for_a_model_of_unknown_depths():

@@ -96,3 +96,15 @@ def test_the_command_line_and_python_agree(file, capsys):
     plan = hvdtrain.plan(file, set={"phases.0.lr": 0.8, "every_phase.batch_size": 4}, lr=0.2, train_images=100)
     assert json.loads(capsys.readouterr().out) == plan
     assert (plan["total_steps"], [phase["lr"] for phase in plan["phases"]]) == (100, [[0.2, 0.2], [0.1, 0.025]])
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ({"model": "resnet8"}, {}),
+        ({"model": "fastnet"}, {"widths": [32, 64]}),
+        ({"model": "convnext_t", "set": ["model_options.depths=[1, 1]"]}, {"widths": [32, 64], "depths": [1, 1]}),
+    ],
+)
+def test_a_model_of_another_family_drops_the_files_model_options(flags, options):
+    assert override(load_table("demo"), Overrides(**flags)).model_options == options

@@ -35,7 +35,6 @@ def with_every_key(model, **phase):
         model=model,
         model_options={"fastnet": {"widths": [8, 16], "depth": 3}, **TINY}[model],
         optimizer="muon",
-        norm_bias_lr=3,
         every_phase={"data_dir": "24", "flip": "alternating"},
         phases=phases,
         eval={"batch_size": 64, "flip_average": True, "every_epochs": 0},
