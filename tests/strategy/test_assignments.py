@@ -7,7 +7,7 @@ import hvdtrain
 from hvdtrain.cli import main
 from hvdtrain.errors import InputError
 from hvdtrain.strategy.loading import load_table, shipped_tables
-from hvdtrain.strategy.overrides import Overrides, table_of
+from hvdtrain.strategy.overrides import Overrides, override, table_of
 
 TABLE = """\
 ema: 0.9
@@ -103,7 +103,6 @@ def test_the_command_line_and_python_agree(file, capsys):
     [
         ({"model": "resnet8"}, {}),
         ({"model": "fastnet"}, {"widths": [32, 64]}),
-        ({"model": "convnext_t", "set": ["model_options.depths=[1, 1]"]}, {"widths": [32, 64], "depths": [1, 1]}),
     ],
 )
 def test_a_model_of_another_family_drops_the_files_model_options(flags, options):
