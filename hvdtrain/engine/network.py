@@ -145,9 +145,11 @@ class Network:
         logits = self.of_normalised(x, weights, statistics)
         return (logits + self.of_normalised(tf.reverse(x, [2]), weights, statistics)) / 2 if flip_average else logits
 
-    def of_normalised(self, x: tf.Tensor, weights: Sequence[tf.Tensor], statistics: Sequence[tf.Tensor]) -> tf.Tensor:
-        """Runs as many segments as there are `weights`, in evaluation mode."""
-        for segment, own_weights, own_statistics in zip(self.segments, weights, statistics, strict=False):
+    def of_normalised(
+        self, x: tf.Tensor, weights: Sequence[tf.Tensor], statistics: Sequence[tf.Tensor], stop: int | None = None
+    ) -> tf.Tensor:
+        """Runs the segments before `stop`, or all of them, in evaluation mode."""
+        for segment, own_weights, own_statistics in list(zip(self.segments, weights, statistics, strict=True))[:stop]:
             x, _, _ = segment(x, own_weights, own_statistics, tf.constant(0), training=False)
         return x
 

@@ -115,7 +115,7 @@ class TrainingBatches:
         if split is None:
             assert table.synthetic
             inputs, labels = synthetic_samples(samples.indices, table.synthetic.features, for_training=True)
-        elif at.phase.index in self._resources.device_caches.keys() | self._resources.features.keys():
+        elif at.phase.index in self._resources.device_caches or at.phase.index in self._resources.features:
             crops = samples.crops
             inputs = _NO_IMAGES
             labels = split.targets(samples.indices)

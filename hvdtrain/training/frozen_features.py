@@ -46,8 +46,7 @@ def _features(replica: Replica, phase: PlannedPhase, split: Split) -> np.ndarray
         return None
 
     def backbone(images: tf.Tensor) -> tf.Tensor:
-        weights, statistics = learner.state.model
-        return tf.cast(network.of_normalised(network.normalise(images), weights[:-1], statistics[:-1]), tf.float32)
+        return tf.cast(network.of_normalised(network.normalise(images), *learner.state.model, stop=-1), tf.float32)
 
     def pixels(start: int) -> np.ndarray:
         indices = np.arange(start, start + _IMAGES_A_CALL) % split.count

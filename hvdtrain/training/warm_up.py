@@ -87,9 +87,8 @@ def _fit_phase(replica: Replica, phase: PlannedPhase, tell: Tell) -> PhaseExecut
                 "Lower image_size or use a smaller model."
             )
         replica = replica.with_phase(phase.index, execution)
-    if (
-        replica.share(phase).overlap and replica.allreduce
-    ):  # the only graph that contains both the model and collectives
+    # This is the only graph that contains both the model and collectives.
+    if replica.share(phase).overlap and replica.allreduce:
         sample = _sample_of(replica.micro_batches(phase))
         share = replica.share(phase, sample)
         replica.step.overlapped_sums(_blank_batch(replica, phase, sample), share, replica.allreduce).metrics.numpy()
