@@ -1,4 +1,4 @@
-# ResNet-50 in 45 epochs, with the compute of 22 epochs at 224 px. NOT REPRODUCED: nobody has run this table.
+# ResNet-50 in 45 epochs, with the compute of 20 epochs at 224 px. NOT REPRODUCED: nobody has run this table.
 # docs/recipes.md gives the evidence for each choice.
 ranks: 8
 model: resnet50
