@@ -15,7 +15,6 @@ import tensorflow as tf
 from hvdtrain.engine.buckets import Layout, join
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-_NEWTON_SCHULZ_STEPS = 5
 _RMS_OF_ADAM = 0.2  # the usual root mean square of Adam's step, at a learning rate of 1
 
 
@@ -109,15 +108,28 @@ def _muon(bucket: Bucket, rates: Rates, adam_betas: tuple[float, float], adam_ep
 
 
 def _orthogonalised(matrices: tf.Tensor) -> tf.Tensor:
-    """Moves the singular values of each matrix close to 1, by the Newton-Schulz iteration."""
-    a, b, c = _NEWTON_SCHULZ
-    is_tall = matrices.shape[1] > matrices.shape[2]
+    """Moves the singular values of each matrix close to 1, by five steps of the Newton-Schulz iteration.
+
+    A step multiplies the matrix by a polynomial of its Gram matrix. For an oblong matrix it is cheaper to take several
+    steps on the small Gram matrix alone. That magnifies rounding, so a GPU, whose products use TF32, does not."""
+    _, rows, columns = matrices.shape
+    is_tall = rows > columns
+    is_oblong = max(rows, columns) > 2 * min(rows, columns)
     x = matrices / tf.maximum(tf.norm(matrices, axis=(1, 2), keepdims=True), 1e-7)
-    for _ in range(_NEWTON_SCHULZ_STEPS):
+    for steps in [2, 3] if is_oblong and not tf.config.get_visible_devices("GPU") else [1] * 5:
         gram = tf.matmul(x, x, transpose_a=is_tall, transpose_b=not is_tall)  # the smaller of the two
-        polynomial = b * gram + c * gram @ gram
-        x = a * x + (x @ polynomial if is_tall else polynomial @ x)
+        product = factor = _newton_schulz_factor(gram)
+        for _ in range(steps - 1):
+            gram = factor @ gram @ factor
+            factor = _newton_schulz_factor(gram)
+            product = product @ factor if is_tall else factor @ product
+        x = x @ product if is_tall else product @ x
     return x
+
+
+def _newton_schulz_factor(gram: tf.Tensor) -> tf.Tensor:
+    a, b, c = _NEWTON_SCHULZ
+    return a * tf.eye(gram.shape[-1]) + b * gram + c * gram @ gram
 
 
 def _adam_direction(

@@ -10,11 +10,8 @@ from pydantic import Field
 from hvdtrain.models.architecture import Architecture
 from hvdtrain.models.residual import classifier, drop_path
 from hvdtrain.models.spec import ModelSpec
-from hvdtrain.models.whitening import whitening_layer
+from hvdtrain.models.whitening import WINDOW, whitening_stem
 from hvdtrain.strategy import values as v
-
-_WINDOW = 3
-_COMPONENTS = 12  # of a patch's 27. The others are mostly noise, and whitening them slows learning
 
 
 class FastNet(Architecture):
@@ -25,11 +22,11 @@ class FastNet(Architecture):
 
     @property
     def smallest_side(self) -> int:
-        return _WINDOW
+        return WINDOW
 
     def build(self, spec: ModelSpec) -> keras.Model:
         images = keras.Input((None, None, 3), name="images")
-        x = layers.ReLU(name="stem_relu")(whitening_layer(2 * _COMPONENTS, _WINDOW, stride=2)(images))
+        x = whitening_stem(images, stride=2)
         for stage, width in enumerate(self.widths, 1):
             name = f"stage{stage}_block1"
             x = layers.MaxPooling2D(2, padding="same", name=f"{name}_pool")(_identity_conv(x, width, name))

@@ -42,7 +42,7 @@ def build_model(
     spec = replace(spec, name=canonical_name(spec.name))
     if spec.blur_pool and spec.name not in RESNETS:
         raise InputError(f"blur_pool applies to hvdtrain's own ResNets, not to {spec.name}.")
-    if spec.options and spec.name in MODELS and spec.name not in ARCHITECTURES:
+    if spec.options and spec.name == "mlp":
         raise InputError(f"model {spec.name} takes no model_options.")
     # Seeding is optional because it also clears TensorFlow's kernel cache, which a running step may be using.
     if seed is not None:
@@ -65,8 +65,8 @@ def build_model(
 
 
 def check_image_sizes(spec: ModelSpec, sizes: Iterable[tuple[int, int]]) -> None:
-    if spec.name in ARCHITECTURES:
-        side = ARCHITECTURES[spec.name].for_spec(spec).smallest_side
+    if isinstance(architecture := MODELS.get(spec.name), Architecture):
+        side = architecture.for_spec(spec).smallest_side
         if (smallest := min(map(min, sizes))) < side:
             raise InputError(f"model {spec.name} needs an image_size of at least {side}, and is given {smallest}.")
 

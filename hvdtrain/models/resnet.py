@@ -1,25 +1,34 @@
 """ResNet v1.5, which has the stride on the 3x3 convolution. It pads as PyTorch does, so that PyTorch's weights fit."""
 
-from dataclasses import dataclass
+from typing import Annotated
 
 import keras
 import numpy as np
 from keras import KerasTensor, layers
+from pydantic import Field
 
+from hvdtrain.models.architecture import Architecture
 from hvdtrain.models.residual import classifier, drop_path
 from hvdtrain.models.spec import ModelSpec
+from hvdtrain.models.whitening import WINDOW, whitening_stem
+from hvdtrain.strategy import values as v
 
 BLUR_SUFFIX = "_blur"
 
 
-@dataclass(frozen=True)
-class ResNet:
-    blocks: tuple[int, ...]
+class ResNet(Architecture):
+    blocks: Annotated[tuple[Annotated[v.Count, Field(le=64)], ...], Field(min_length=1, max_length=5)]
     bottleneck: bool = False
-    width: int = 64
+    width: v.Side = 64
     small_images: bool = False  # a 3x3 stem that does not downsample
+    whitening: bool = False  # a frozen whitening convolution and a 3x3 one, in place of the usual stem
+    zero_init_residual: bool = True  # each block starts by passing its input on (Goyal et al. 2017)
 
-    def __call__(self, spec: ModelSpec) -> keras.Model:
+    @property
+    def smallest_side(self) -> int:
+        return WINDOW if self.whitening else 1
+
+    def build(self, spec: ModelSpec) -> keras.Model:
         images = keras.Input((None, None, 3), name="images")
         x = self._stem(images, spec.blur_pool)
         for stage, count in enumerate(self.blocks):
@@ -30,9 +39,11 @@ class ResNet:
         return keras.Model(images, classifier(x, spec.classes, stddev=0.01), name=spec.name)
 
     def _stem(self, x: KerasTensor, blur: bool) -> KerasTensor:
-        size, stride = (3, 1) if self.small_images else (7, 2)
+        stride = 1 if self.small_images else 2
+        size = 3 if self.small_images or self.whitening else 7
+        x = whitening_stem(x, stride) if self.whitening else x
         x = layers.ReLU(name="stem_relu")(_batch_norm(_conv(x, self.width, size, stride, "stem_conv"), "stem_bn"))
-        if self.small_images:
+        if self.small_images or self.whitening:
             return x
         x = layers.ZeroPadding2D(1, name="stem_pool_pad")(x)  # after ReLU, zeros never change a maximum
         x = layers.MaxPooling2D(3, 1 if blur else 2, name="stem_pool")(x)
@@ -51,7 +62,7 @@ class ResNet:
         for number, (filters, size, step) in enumerate(convs, 1):
             is_last = number == len(convs)
             x = _conv(x, filters, size, 1 if blur else step, f"{name}_conv{number}")
-            x = _batch_norm(x, f"{name}_bn{number}", gamma="zeros" if is_last else "ones")
+            x = _batch_norm(x, f"{name}_bn{number}", gamma="zeros" if is_last and self.zero_init_residual else "ones")
             if is_last:
                 x = layers.Add(name=f"{name}_add")([drop_path(x, name), shortcut])
             x = layers.ReLU(name=f"{name}_relu{number}")(x)
@@ -61,14 +72,14 @@ class ResNet:
 
 
 RESNETS = {
-    "resnet8": ResNet((1, 1, 1), width=16, small_images=True),
-    "resnet20": ResNet((3, 3, 3), width=16, small_images=True),
-    "resnet18": ResNet((2, 2, 2, 2)),
-    "resnet18_cifar": ResNet((2, 2, 2, 2), small_images=True),
-    "resnet34": ResNet((3, 4, 6, 3)),
-    "resnet50": ResNet((3, 4, 6, 3), bottleneck=True),
-    "resnet101": ResNet((3, 4, 23, 3), bottleneck=True),
-    "resnet152": ResNet((3, 8, 36, 3), bottleneck=True),
+    "resnet8": ResNet(blocks=(1, 1, 1), width=16, small_images=True),
+    "resnet20": ResNet(blocks=(3, 3, 3), width=16, small_images=True),
+    "resnet18": ResNet(blocks=(2, 2, 2, 2)),
+    "resnet18_cifar": ResNet(blocks=(2, 2, 2, 2), small_images=True),
+    "resnet34": ResNet(blocks=(3, 4, 6, 3)),
+    "resnet50": ResNet(blocks=(3, 4, 6, 3), bottleneck=True),
+    "resnet101": ResNet(blocks=(3, 4, 23, 3), bottleneck=True),
+    "resnet152": ResNet(blocks=(3, 8, 36, 3), bottleneck=True),
 }
 
 

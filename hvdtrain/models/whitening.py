@@ -7,12 +7,15 @@ import keras
 import numpy as np
 
 WHITENING = "stem_whitening"
+WINDOW = 3
+_COMPONENTS = 12  # of a patch's 27. The others are mostly noise, and whitening them slows learning
 _EPSILON = 5e-4  # limits the gain in directions that hold only noise
 
 
-def whitening_layer(filters: int, window: int, stride: int) -> keras.layers.Conv2D:
-    """Returns the layer. A new run replaces its random kernel with `whitening_kernel`."""
-    return keras.layers.Conv2D(filters, window, stride, use_bias=False, trainable=False, name=WHITENING)
+def whitening_stem(images: keras.KerasTensor, stride: int) -> keras.KerasTensor:
+    """Adds the convolution and its ReLU. A new run replaces the random kernel with `whitening_kernel`."""
+    conv = keras.layers.Conv2D(2 * _COMPONENTS, WINDOW, stride, use_bias=False, trainable=False, name=WHITENING)
+    return keras.layers.ReLU(name=f"{WHITENING}_relu")(conv(images))
 
 
 def whitening_kernel(images: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

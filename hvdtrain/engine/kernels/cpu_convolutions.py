@@ -8,7 +8,7 @@ import tensorflow as tf
 from hvdtrain.engine.kernels import winograd
 from hvdtrain.models.tensors import walk
 
-_WIDE = 128  # with fewer channels, Winograd's transforms cost as much time as the method saves
+_WIDE = 64 * 128  # channels x filters. With fewer, Winograd's transforms cost as much time as the method saves
 _FEW_PIXELS = 4
 
 
@@ -22,7 +22,7 @@ def install_cpu_convolutions(model: keras.Model) -> None:
             layer.convolution_op = _patchwise
         elif (
             (layer.kernel_size, layer.strides, layer.dilation_rate, layer.padding) == ((3, 3), (1, 1), (1, 1), "same")
-            and min(layer.kernel.shape[2:]) >= _WIDE
+            and layer.kernel.shape[2] * layer.filters >= _WIDE
             and layer.compute_dtype == "float32"
         ):
             layer.convolution_op = lambda inputs, kernel: _wide_3x3(inputs, tf.convert_to_tensor(kernel))
