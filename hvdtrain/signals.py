@@ -14,8 +14,12 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _received: list[str] = []
 
 
-def received_signal() -> str | None:
-    return _received[0] if _received else None
+def received_signal(apart_from: signal.Signals | None = None) -> str | None:
+    return next((name for name in _received if signal.Signals[name] != apart_from), None)
+
+
+def has_received(number: signal.Signals) -> bool:
+    return number.name in _received
 
 
 @contextmanager

@@ -14,7 +14,7 @@ trap 'ending=true' TERM
 trap 'kill -USR1 "$step"' USR1
 
 while true; do
-    @@srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" "${program[@]}" &
+    @@srun "${program[@]}" &
     step=$!
     # A signal interrupts `wait`, while the ranks are still saving.
     while kill -0 "$step" 2>/dev/null; do wait "$step"; done

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from hvdtrain.cli.launch_options import SHARED_MEMORY_GB, LaunchOptions
+from hvdtrain.cli.launch_options import SHARED_MEMORY_GB, LaunchOptions, recovery_flags
 from hvdtrain.errors import InputError
 from hvdtrain.launchers.kubernetes import manifest
 from hvdtrain.launchers.kubernetes.manifest import Mount, MpiJob, Pod
@@ -21,6 +21,9 @@ _MEMORY_GB_A_GPU_RANK = 8
 _MEMORY_GB_A_CPU_RANK = 2
 _DISK_GB = 10
 _OBJECT_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
+_LABEL_VALUE = r"(?:[A-Za-z0-9](?:[A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)?"
+_LABEL_KEY = rf"(?:[a-z0-9.-]{{1,253}}/)?(?=[A-Za-z0-9]){_LABEL_VALUE}"
+_EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
 _QUANTITY = re.compile(r"[0-9]+(\.[0-9]+)?(m|[kMGTPE]|[KMGTPE]i)?")
 
 
@@ -40,6 +43,7 @@ def describe_job(args: LaunchOptions, options: TrainOptions, flags: Sequence[str
     pod = _pod(args, options, ranks_per_node)
     words = [f"--grace={args.grace:g}", *(["--gloo"] if args.gloo else []), *(["--mpi"] if args.mpi else [])]
     words += [f"--network_interface={args.network_interface}"] if args.network_interface else []
+    words = recovery_flags(args) if args.min_np else words
     words += ["--", *flags]
     words += [f"--strategy={manifest.TABLE_FOLDER / pod.table[0]}"] if pod.table else []
     # A pod without a GPU driver must fail instead of training on the CPUs of a GPU machine.
@@ -47,6 +51,8 @@ def describe_job(args: LaunchOptions, options: TrainOptions, flags: Sequence[str
     name = _job_name(args.name) if args.name else manifest.name_for(log_dir)
     namespace = args.namespace and _object_name("--namespace", args.namespace)
     restarts = _RESTARTS if args.restarts is None else args.restarts
+    if (args.min_np or 0) > nodes * ranks_per_node:
+        raise InputError(f"--min_np {args.min_np} is more than the job's {nodes * ranks_per_node} ranks.")
     return MpiJob(name, namespace, nodes, ranks_per_node, restarts, args.host_wait, pod, words)
 
 
@@ -85,6 +91,8 @@ def _pod(args: LaunchOptions, options: TrainOptions, ranks: int) -> Pod:
         resources=_resources(args.resource),
         requests={"memory": f"{memory_gb}Gi", "ephemeral-storage": f"{_DISK_GB}Gi"},
         node_selector=_pairs("--node_selector", args.node_selector),
+        tolerations=[_toleration(entry) for entry in args.toleration],
+        labels=_labels(args.label),
         service_account=args.service_account and _object_name("--service_account", args.service_account),
         grace=args.grace,
         table=_own_table(user_path(options.strategy)),
@@ -111,6 +119,20 @@ def _secret_folder(entry: str) -> Mount:
     if not re.fullmatch(r"/[^:]+", path):
         raise InputError(f"--secret {entry}: write NAME for variables, or NAME:/PATH for files.")
     return Mount({"secret": {"secretName": _object_name("--secret", name)}}, PurePosixPath(path), read_only=True)
+
+
+def _toleration(entry: str) -> dict[str, str]:
+    if not (match := re.fullmatch(rf"({_LABEL_KEY})(?:=({_LABEL_VALUE}))?(?::({'|'.join(_EFFECTS)}))?", entry)):
+        raise InputError(f"--toleration {entry}: write KEY or KEY=VALUE, then perhaps one of :{', :'.join(_EFFECTS)}.")
+    key, value, effect = match.groups()
+    fields = {"key": key, "operator": "Exists" if value is None else "Equal", "value": value, "effect": effect}
+    return {name: it for name, it in fields.items() if it}
+
+
+def _labels(entries: Sequence[str]) -> dict[str, str]:
+    if bad := [entry for entry in entries if not re.fullmatch(f"{_LABEL_KEY}={_LABEL_VALUE}", entry)]:
+        raise InputError(f"--label {bad[0]}: write NAME=VALUE, each of at most 63 letters, digits, -, _ and dots.")
+    return _pairs("--label", entries)
 
 
 def _resources(entries: Sequence[str]) -> dict[str, str]:

@@ -39,6 +39,10 @@ class KubernetesOptions:
         (), texts, "NAME=AMOUNT", "request a resource for each pod, as in memory=900Gi or vpc.amazonaws.com/efa=32"
     )
     node_selector: Sequence[str] = _kubernetes((), texts, "LABEL=VALUE", "use only nodes with this label")
+    toleration: Sequence[str] = _kubernetes(
+        (), texts, "KEY[=VALUE][:EFFECT]", "let the pods run on nodes with this taint, such as a spot pool's"
+    )
+    label: Sequence[str] = _kubernetes((), texts, "NAME=VALUE", "label the job and its pods, as for a queue")
     shm_gb: int | None = _kubernetes(None, at_least(1), "GB", f"the size of /dev/shm (default: {SHARED_MEMORY_GB})")
 
 
@@ -56,7 +60,7 @@ class LaunchOptions(KubernetesOptions, WhereOptions):
         None, at_least(0), "N", "how many times to restart a failed job (default: 0; 3 with --min_np or --kubernetes)"
     )
     min_np: int | None = _failures(
-        None, at_least(1), "N", "run on whichever hosts respond, as long as they provide at least N ranks"
+        None, at_least(1), "N", "go on when ranks fail, leave or join, as long as there are at least N"
     )
     host_poll: float = _failures(
         30, at_least(0.1), "SECONDS", "how often to check for added or lost hosts (default: {default})"
@@ -75,3 +79,9 @@ class LaunchOptions(KubernetesOptions, WhereOptions):
     )
     partition: str | None = _slurm(None, str, "NAME", "the partition (default: the cluster's)")
     sbatch: Sequence[str] = _slurm((), texts, "OPTION=VALUE", "pass an option to sbatch, as in account=vision")
+
+
+def recovery_flags(args: LaunchOptions) -> list[str]:
+    """Returns the flags for the `launch` that a scheduler will run in a job with --min_np."""
+    names = ("np", "min_np", "restarts", "grace", "host_poll", "host_wait", "network_interface")
+    return [f"--{name}={value}" for name in names if (value := getattr(args, name)) is not None]

@@ -3,6 +3,7 @@
 import functools
 import os
 import socket
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -12,10 +13,12 @@ from hvdtrain.cluster.compile_cache import use_compile_cache
 from hvdtrain.cluster.cuda_libraries import use_pips_compilers
 from hvdtrain.cluster.devices import Device, claim_device, import_tensorflow, refuse_shared_gpus
 from hvdtrain.cluster.environment import Placement, placement
-from hvdtrain.cluster.loopback import keep_to_loopback
+from hvdtrain.cluster.loopback import is_on_one_host, keep_to_loopback
+from hvdtrain.cluster.mesh import Mesh
 from hvdtrain.cluster.messages import Alone, Messages, OverGloo, OverMpi
 from hvdtrain.cluster.nccl import NcclLog, Route, describe_routes, fallback_warning, listen_to_nccl
 from hvdtrain.cluster.pulse import Pulse
+from hvdtrain.cluster.seats import Seat
 from hvdtrain.errors import InputError
 from hvdtrain.install.gpus import own_gpus
 from hvdtrain.runs.options import DeviceOptions
@@ -42,11 +45,26 @@ class Cluster:
     as_ranks: int | None = None  # if set, a single process imitates rank 0 of a job with this many ranks
     has_horovod: bool = False
     nccl_log: NcclLog | None = None
+    mesh: Mesh = field(default_factory=Mesh)
+    may_change: bool = False  # whether the ranks can regroup, which changes the numbers above
+
+    def move(self, variables: Mapping[str, str]) -> None:
+        """Takes a place in a new group of ranks."""
+        numbers = (int(variables[f"HOROVOD_{name}"]) for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
+        self.rank, self.size, self.local_rank, self.local_size = numbers
+        self.as_ranks = None
+        self.pulse.recount()
+        self.mesh.connect(variables)
 
     @property
     def sharing_ranks(self) -> int:
         """The number of ranks that share a batch. It is `size`, unless `--as_ranks` imitates a larger job."""
         return self.as_ranks or self.size
+
+    @property
+    def sums_gradients(self) -> bool:
+        """Whether a step has an allreduce. It has one on a single rank too, if others may join."""
+        return self.has_horovod or self.sharing_ranks > 1
 
     @property
     def has_nccl(self) -> bool:
@@ -102,15 +120,17 @@ class Cluster:
         return describe_routes(routes), fallback_warning(routes, hosts)
 
 
-def connect(device: str | DeviceOptions = "auto") -> Cluster:
+def connect(device: str | DeviceOptions = "auto", seat: Seat | None = None) -> Cluster:
+    """With a `seat`, the ranks can later regroup."""
     options = DeviceOptions(device) if isinstance(device, str) else device
     place = placement()
     if options.device != "cpu" and own_gpus():
         use_pips_compilers()
     compile_cache = use_compile_cache(options)
-    if place is None or place.size == 1:
+    if place is None or (place.size == 1 and not seat):
         if options.as_ranks:
-            _start_horovod(_import_horovod("--as_ranks runs real collectives", ""), options, hosts=1)
+            _import_horovod("--as_ranks runs real collectives", "")
+            _start_horovod(options, hosts=1)
         claimed = replace(claim_device(options), compile_cache=compile_cache)
         return Cluster(claimed, as_ranks=options.as_ranks, has_horovod=bool(options.as_ranks))
     if options.as_ranks:
@@ -123,10 +143,12 @@ def connect(device: str | DeviceOptions = "auto") -> Cluster:
     nccl_log = None if options.device == "cpu" else listen_to_nccl()
     hvd = _import_horovod(f"{place.size} ranks were started", " Each would train alone.")
     messages: Messages = OverGloo() if place.launcher == "gloo" else OverMpi()
-    _start_horovod(hvd, options, _count_hosts(place, messages))
+    if seat:
+        _allow_regrouping()
+    mesh = _start_horovod(options, _count_hosts(place, messages))
     if hvd.size() != place.size:
         raise _wrong_size(place, hvd.size())
-    claimed = replace(_claim_own_device(options, hvd, messages), compile_cache=compile_cache)
+    claimed = replace(_claim_own_device(options, hvd, messages, seat), compile_cache=compile_cache)
     if hvd.rank() == 0 and claimed.is_gpu and not hvd.nccl_built():
         warn("this Horovod has no NCCL, so gradients go through host memory. Run `hvdtrain setup --gpu`.")
     if hvd.rank() == 0 and len(os.sched_getaffinity(0)) == 1 and (os.cpu_count() or 1) > 1:
@@ -135,21 +157,23 @@ def connect(device: str | DeviceOptions = "auto") -> Cluster:
             "Give mpirun `--bind-to none` (srun: `--cpus-per-task`), or use `hvdtrain launch`."
         )
     numbers = (hvd.rank(), hvd.size(), hvd.local_rank(), hvd.local_size())
-    return Cluster(claimed, *numbers, messages, has_horovod=True, nccl_log=nccl_log)
+    cluster = Cluster(claimed, *numbers, messages, has_horovod=True, nccl_log=nccl_log, mesh=mesh)
+    return replace(cluster, may_change=True, as_ranks=seat.joins or None) if seat else cluster
 
 
-def _claim_own_device(options: DeviceOptions, hvd: Any, messages: Messages) -> Device:
-    claim = functools.partial(claim_device, options, hvd.local_rank(), hvd.local_size(), hvd.size())
+def _claim_own_device(options: DeviceOptions, hvd: Any, messages: Messages, seat: Seat | None) -> Device:
+    slot, slots = (seat.slot, seat.slots) if seat else (hvd.local_rank(), hvd.local_size())
+    claim = functools.partial(claim_device, options, slot, slots, (seat and seat.joins) or hvd.size())
     if options.share_gpu:
         # NCCL rejects two ranks that share a GPU on one host, so each rank pretends to be a separate host.
-        os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-rank-{hvd.rank()}"
-        if hvd.local_size() == hvd.size():
+        os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-slot-{slot}"
+        if is_on_one_host(os.environ):
             os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         return claim()
     # Sending a message over Gloo starts TensorFlow's runtime, so under Gloo the device must be chosen first.
     claimed = claim() if isinstance(messages, OverGloo) else None
     gpus = [] if options.device == "cpu" else own_gpus()
-    own = gpus[hvd.local_rank() % len(gpus)] if gpus else None
+    own = gpus[slot % len(gpus)] if gpus else None
     refuse_shared_gpus(messages.allgather((socket.gethostname(), own)))
     return claimed or claim()
 
@@ -164,6 +188,13 @@ def _configure_horovod() -> None:
     os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")
     os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"] = "86400"
     os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+
+
+def _allow_regrouping() -> None:
+    os.environ["HOROVOD_ELASTIC"] = "1"  # NCCL is aborted after an error, and does not end the process
+    # The update must not be queued behind an allreduce that may yet be aborted.
+    os.environ["HOROVOD_ENABLE_ASYNC_COMPLETION"] = "0"
+    os.environ.setdefault("HOROVOD_LOG_LEVEL", "fatal")  # every survivor would report the same lost peer
 
 
 def _import_horovod(reason: str, danger: str) -> Any:
@@ -187,7 +218,7 @@ def _count_hosts(place: Placement, messages: Messages) -> int:
     return len(set(messages.allgather(socket.gethostname())))
 
 
-def _start_horovod(hvd: Any, options: DeviceOptions, hosts: int) -> None:
+def _start_horovod(options: DeviceOptions, hosts: int) -> Mesh:
     # With asynchronous completion, the GPU stream waits for an allreduce instead of the host, so the host can queue the
     # update and the next step. But the rest of the backward pass waits too, so it cannot overlap the allreduce.
     overlaps = hosts > 1 if options.overlap is None else options.overlap
@@ -195,7 +226,9 @@ def _start_horovod(hvd: Any, options: DeviceOptions, hosts: int) -> None:
     # Each step waits for Horovod's next cycle, whose length is in milliseconds. On a CPU, a shorter cycle takes compute
     # time from the model.
     os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.5" if options.device != "cpu" and own_gpus() else "2")
-    hvd.init()
+    mesh = Mesh()
+    mesh.connect({})
+    return mesh
 
 
 def _has_process_manager() -> bool:

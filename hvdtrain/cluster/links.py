@@ -1,11 +1,13 @@
-"""The watchdog's TCP connections from every rank to rank 0. Each end authenticates with the job's token."""
+"""The TCP connections from every rank to rank 0 or to the launcher. Each end authenticates with the job's token."""
 
 import hmac
 import ipaddress
 import json
 import os
 import resource
+import select
 import socket
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -15,6 +17,7 @@ import psutil
 from hvdtrain.errors import InputError
 
 _MAX_LINE_BYTES = 2**20
+_MAX_TRUSTED_LINE_BYTES = 2**26
 _HANDSHAKE_SECONDS = 20
 
 
@@ -24,21 +27,37 @@ class Link:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self._unread = b""
+        self._limit = _MAX_LINE_BYTES
+        self._sending = threading.Lock()
+
+    def trust(self) -> None:
+        """Allows long messages, and sends short ones at once."""
+        self._limit = _MAX_TRUSTED_LINE_BYTES
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def send(self, **message: Any) -> None:
-        with suppress(OSError):  # the receiving side notices a broken link
+        with self._sending, suppress(OSError):  # the receiving side notices a broken link
             self.socket.sendall(json.dumps(message).encode() + b"\n")
 
     def receive(self) -> list[dict[str, Any]]:
         """Reads once and returns the complete messages. Raises OSError if the peer is gone or is not a watchdog."""
         data = self.socket.recv(65536)
         *lines, self._unread = (self._unread + data).split(b"\n")
-        if not data or len(self._unread) > _MAX_LINE_BYTES:
+        if not data or len(self._unread) > self._limit:
             raise ConnectionError
         try:
             return [dict(json.loads(line)) for line in lines]
         except (ValueError, TypeError, RecursionError):
             raise ConnectionError from None
+
+    def poll(self, seconds: float) -> Sequence[dict[str, Any] | None]:
+        """Waits up to `seconds` for messages. None stands for the end of the connection."""
+        waiting = select.poll()
+        waiting.register(self.socket, select.POLLIN)
+        try:
+            return self.receive() if waiting.poll(1000 * seconds) else []
+        except OSError:
+            return [None]
 
 
 def proof(token: str, speaker: object) -> str:
@@ -92,7 +111,7 @@ def listen(address: str, connections: int) -> socket.socket:
         ) from error
 
 
-def dial(addresses: Sequence[str], port: int, token: str, rank: int) -> Link | None:
+def dial(addresses: Sequence[str], port: int, token: str, rank: int | str) -> Link | None:
     for address in addresses:
         try:
             link = Link(socket.create_connection((address, port), timeout=_HANDSHAKE_SECONDS))
@@ -101,6 +120,7 @@ def dial(addresses: Sequence[str], port: int, token: str, rank: int) -> Link | N
         link.send(rank=rank, proof=proof(token, rank))
         with suppress(OSError):
             if any(proves(answer, token, "hub") for answer in link.receive()):
+                link.trust()
                 return link
         link.socket.close()
     return None

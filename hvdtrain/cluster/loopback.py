@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping
 
 from hvdtrain.cluster.environment import placement
+from hvdtrain.cluster.seats import LOOPBACK, own_seat
 
 # For each launcher, the variable that holds the number of ranks on this host.
 _LOCAL_SIZES = {"gloo": "HOROVOD_LOCAL_SIZE", "openmpi": "OMPI_COMM_WORLD_LOCAL_SIZE", "pmi": "MPI_LOCALNRANKS"}
@@ -40,6 +41,8 @@ def keep_to_loopback() -> None:
 
 
 def is_on_one_host(variables: Mapping[str, str]) -> bool:
+    if seat := own_seat(variables):
+        return seat.address == LOOPBACK
     place = placement(variables)
     if place is None or place.size == 1:
         return True

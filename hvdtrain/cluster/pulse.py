@@ -28,6 +28,10 @@ class Pulse:
         self._arrivals += 1
         self.tick()
 
+    def recount(self) -> None:
+        """Counts arrivals from 0 again, so that ranks of different ages can be compared."""
+        self._arrivals = -self.arrivals_in_graph()
+
     @contextmanager
     def doing(self, activity: str, slow: bool = False) -> Iterator[None]:
         """Records the rank's current activity. A slow activity, such as compiling or saving, gets a longer timeout."""
@@ -37,6 +41,10 @@ class Pulse:
         yield  # after an error, the activity stays set so that the error message can name it
         self.tick()
         self._activity = outer
+
+    def recover(self) -> None:
+        """Forgets the activities that an error has interrupted."""
+        self._activity = ("waiting for the other ranks", False)
 
     def beat(self) -> Beat:
         return Beat(self._ticks, self._arrivals + self.arrivals_in_graph(), *self._activity)

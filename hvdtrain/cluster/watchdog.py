@@ -7,31 +7,28 @@ collectives or on a shared folder. The hub monitors all ranks, and the other ran
 import os
 import queue
 import secrets
-import selectors
 import socket
 import sys
 import threading
 import time
-import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any, NoReturn
 
 from hvdtrain.cluster.connect import Cluster, connect
-from hvdtrain.cluster.links import Link, dial, listen, own_interfaces, proof, proves, routes_to
-from hvdtrain.cluster.monitor import Monitor, Patience, Verdict, disappearance, name_rank, silence
+from hvdtrain.cluster.failures import ECHO_SECONDS, describe_failure, is_from_collective, record_and_exit
+from hvdtrain.cluster.hub import Hub
+from hvdtrain.cluster.links import Link, dial, own_interfaces, routes_to
+from hvdtrain.cluster.monitor import LAST_WORDS_SECONDS, Monitor, Patience, Verdict, disappearance, name_rank, silence
 from hvdtrain.cluster.pulse import Beat
-from hvdtrain.errors import ERROR_PREFIX, EXIT_FAILED, HvdtrainError
+from hvdtrain.cluster.seats import BEAT_SECONDS, LOOPBACK
+from hvdtrain.errors import ERROR_PREFIX, EXIT_FAILED
 from hvdtrain.runs.options import DeviceOptions
 from hvdtrain.terminal import say, warn
 
-_BEAT_SECONDS = 0.5
-_ECHO_SECONDS = 5  # a failed collective usually follows from a peer's failure, which should be reported first
-_LAST_WORDS_SECONDS = 30
-_MAX_STRANGERS = 64
+_POLL_SECONDS = 0.1
 _JOIN_SECONDS = 300
-_LOOPBACK = "127.0.0.1"
 
 
 class Watchdog:
@@ -44,9 +41,7 @@ class Watchdog:
         self._hosts = cluster.allgather(cluster.host)
         self._own_failures: queue.SimpleQueue[Verdict] = queue.SimpleQueue()
         self._leaving = threading.Event()
-        self._selector = selectors.DefaultSelector()
-        self._peers: dict[Link, int] = {}
-        self._strangers: dict[Link, None] = {}  # connections that have not authenticated yet, oldest first
+        self._peers: Hub | None = None  # on rank 0
         self._token = cluster.broadcast(secrets.token_hex(16))
         self._monitor = Monitor(self._hosts, patience, time.monotonic())
         self._hub: Link | None = None
@@ -57,17 +52,14 @@ class Watchdog:
         port = 0
         on_one_host = self._cluster.local_size == self._cluster.size
         if cluster.rank == 0 and cluster.size > 1:
-            listener = listen(_LOOPBACK if on_one_host else "", cluster.size + _MAX_STRANGERS)
-            self._selector.register(listener, selectors.EVENT_READ)
-            port = listener.getsockname()[1]
+            self._peers = Hub(LOOPBACK if on_one_host else "", self._token, cluster.size)
+            port = self._peers.port
         port, interfaces = cluster.broadcast((port, own_interfaces()))
         if cluster.rank > 0:
-            addresses = [_LOOPBACK] if on_one_host or self._hosts[0] == cluster.host else []
+            addresses = [LOOPBACK] if on_one_host or self._hosts[0] == cluster.host else []
             addresses += [] if on_one_host else routes_to(self._hosts[0], interfaces)
-            if hub := dial(addresses, port, self._token, cluster.rank):
-                self._hub = hub
-                self._selector.register(hub.socket, selectors.EVENT_READ, hub)
-            else:
+            self._hub = dial(addresses, port, self._token, cluster.rank)
+            if self._hub is None:
                 warn(
                     f"{name_rank(cluster.rank, self._hosts)} cannot reach the watchdog on {self._hosts[0]}, port "
                     f"{port}, so a hang may name the wrong rank. Set HVDTRAIN_WATCHDOG_PORT to a port that is open."
@@ -77,52 +69,52 @@ class Watchdog:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is not None and self._cluster.size > 1:
-            if "horovod" in str(error).lower() and not isinstance(error, HvdtrainError):
-                time.sleep(_ECHO_SECONDS)
-            self._own_failures.put(self._describe(error))
+            if is_from_collective(error):
+                time.sleep(ECHO_SECONDS)
+            verdict = describe_failure(error, self._cluster)
+            self._own_failures.put(verdict)
             self._thread.join()
-            self._end(self._describe(error), speak=True)  # reached only if the watchdog thread itself has failed
+            self._end(verdict, speak=True)  # reached only if the watchdog thread itself has failed
         if error is None:
             self._cluster.barrier()  # no rank leaves while another may still fail
         self._leaving.set()
         self._thread.join()
-        for key in list(self._selector.get_map().values()):
-            if key.data:
-                key.data.send(leaving=True)
-            key.fileobj.close()  # type: ignore[union-attr]
-        self._selector.close()
+        if self._peers:
+            self._peers.send_to_all(leaving=True)
+            self._peers.close()
+        if self._hub:
+            self._hub.send(leaving=True)
+            self._hub.socket.close()
         if error is not None:
-            self.on_failure(self._describe(error))
-
-    def _describe(self, error: BaseException) -> Verdict:
-        who = name_rank(self._cluster.rank, self._hosts)
-        if isinstance(error, HvdtrainError):
-            return Verdict(f"{who}: {error}" if self._cluster.size > 1 else str(error), error.exit_code)
-        # TensorFlow puts the cause of a graph's error on the last lines of a long message.
-        lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-        causes = [line for line in lines if "Error: " in line or "Exception: " in line]
-        cause = " ".join(causes[-1:] or lines[-2:])[:1000]
-        message = f"{who} failed while {self._cluster.pulse.beat().activity}: {type(error).__name__}: {cause}"
-        return Verdict(message, traceback="".join(traceback.format_exception(error))[-20_000:])
+            self.on_failure(describe_failure(error, self._cluster))
 
     def _watch(self) -> None:
         next_beat = heard_hub = time.monotonic()
         while not self._leaving.is_set():
             asleep_since = time.monotonic()
-            ready = self._selector.select(0.1)
+            for rank, message in self._listen():
+                heard_hub = time.monotonic()
+                self._receive(rank, message)
             now = time.monotonic()
-            if ready or now - asleep_since > self._patience.silence_timeout / 2:
+            if now - asleep_since > self._patience.silence_timeout / 2:
                 heard_hub = now
-            for key, _ in ready:
-                self._receive(key.data) if key.data else self._accept(key.fileobj)
             if not self._own_failures.empty():
                 verdict = self._own_failures.get()
                 if self._hub is None:
                     self._end(verdict, speak=True)
                 self._hub.send(failure=asdict(verdict))
             if now >= next_beat:
-                next_beat = now + _BEAT_SECONDS
+                next_beat = now + BEAT_SECONDS
                 self._beat(now, now - heard_hub)
+
+    def _listen(self) -> Iterator[tuple[int, dict[str, Any] | None]]:
+        if self._peers:
+            yield from self._peers.poll(_POLL_SECONDS)
+        elif self._hub is None:
+            time.sleep(_POLL_SECONDS)
+        else:
+            for message in self._hub.poll(_POLL_SECONDS):
+                yield 0, message
 
     def _beat(self, now: float, hub_silent_for: float) -> None:
         beat = self._cluster.pulse.beat()
@@ -134,82 +126,57 @@ class Watchdog:
         self._monitor.hear(self._cluster.rank, beat, now)
         if verdict := self._monitor.check(now):
             self._end(verdict, speak=True)
-        for link in self._peers:
-            link.send(alive=True)
+        if self._peers:
+            self._peers.send_to_all(alive=True)
 
-    def _accept(self, listener: Any) -> None:
-        with suppress(OSError):
-            link = Link(listener.accept()[0])
-            link.socket.settimeout(1)
-            self._selector.register(link.socket, selectors.EVENT_READ, link)
-            self._strangers[link] = None
-        if len(self._strangers) + len(self._peers) > _MAX_STRANGERS + self._cluster.size:
-            self._drop(next(iter(self._strangers)))
-
-    def _receive(self, link: Link) -> None:
-        try:
-            messages = link.receive()
-        except OSError:
-            if link is self._hub:
-                self._end_without_hub(disappearance(0, self._hosts))
-            if link in self._peers:
-                self._end(disappearance(self._peers[link], self._hosts), speak=True)
-            return self._drop(link)
-        for message in messages:
-            if link is not self._hub and link not in self._peers:
-                if not proves(message, self._token, message.get("rank")):
-                    return self._drop(link)
-                self._peers[link] = message["rank"]
-                del self._strangers[link]
-                link.send(proof=proof(self._token, "hub"))
-            elif "beat" in message:
-                self._monitor.hear(self._peers[link], Beat(*message["beat"]), time.monotonic())
-            elif "failure" in message:
-                self._end(Verdict(**message["failure"]), speak=link is not self._hub and "spoken" not in message)
-            elif "leaving" in message:
-                return self._drop(link)
-        return None
-
-    def _drop(self, link: Link) -> None:
-        with suppress(KeyError, ValueError):
-            self._selector.unregister(link.socket)
-        link.socket.close()
-        self._strangers.pop(link, None)
-        self._monitor.forget(self._peers.pop(link, -1))
+    def _receive(self, rank: int, message: dict[str, Any] | None) -> None:
+        if message is None and self._hub:
+            self._end_without_hub(disappearance(rank, self._hosts))
+        elif message is None:
+            self._end(disappearance(rank, self._hosts), speak=True)
+        elif "beat" in message:
+            self._monitor.hear(rank, Beat(*message["beat"]), time.monotonic())
+        elif "failure" in message:
+            self._end(Verdict(**message["failure"]), speak=self._hub is None and "spoken" not in message)
+        elif "leaving" in message and self._peers:
+            self._peers.drop(rank)
+            self._monitor.forget(rank)
+        elif "leaving" in message:
+            self._leaving.set()
 
     def _end_without_hub(self, verdict: Verdict) -> NoReturn:
         assert self._hub is not None
         # Rank 0 may still read this, because mpirun resumes a frozen rank before killing it.
         self._hub.send(failure=asdict(verdict), spoken=True)
         if self._cluster.rank > 1:
-            time.sleep(_ECHO_SECONDS)  # let rank 1 report the failure, if it is still alive
+            time.sleep(ECHO_SECONDS)  # let rank 1 report the failure, if it is still alive
         self._end(verdict, speak=True)
 
     def _end(self, verdict: Verdict, speak: bool) -> NoReturn:
-        """Reports the verdict and exits without unwinding, because the main thread may be stuck in a collective."""
-        for link in self._peers:
-            link.send(failure=asdict(verdict))
+        if self._peers:
+            self._peers.send_to_all(failure=asdict(verdict))
         with suppress(OSError):
             if speak:
                 sys.stdout.flush()
                 say(f"{verdict.traceback}{ERROR_PREFIX}{verdict.message}")
             elif self._hub is not None:  # the launcher kills all ranks when one exits, so let rank 0 finish first
-                self._hub.socket.settimeout(_LAST_WORDS_SECONDS + 5)
+                self._hub.socket.settimeout(LAST_WORDS_SECONDS + 5)
                 while True:
                     self._hub.receive()
-        # In a thread, because the disk may be the cause of the hang.
-        recorder = threading.Thread(target=self.on_failure, args=[verdict], daemon=True)
-        recorder.start()
-        recorder.join(_LAST_WORDS_SECONDS)
-        os._exit(verdict.exit_code)
+        record_and_exit(self.on_failure, verdict)
 
 
 def join_job(options: DeviceOptions, patience: Patience | None = None) -> tuple[Cluster, Watchdog]:
-    """Connects to the job, and returns its cluster and watchdog. Exits if the other ranks do not join in time.
-
-    The watchdog cannot run until all ranks have joined, and MPI would wait for a missing rank for ever.
-    """
+    """Connects to the job, and returns its cluster and watchdog."""
     patience = patience or Patience()
+    with joining_in_time(patience):
+        cluster = connect(options)
+        return cluster, Watchdog(cluster, patience)
+
+
+@contextmanager
+def joining_in_time(patience: Patience) -> Iterator[None]:
+    """Exits if the other ranks do not join in time. Nothing watches the ranks until then, and MPI waits for ever."""
     seconds = max(patience.hang_timeout, _JOIN_SECONDS)
 
     def give_up() -> None:
@@ -223,7 +190,6 @@ def join_job(options: DeviceOptions, patience: Patience | None = None) -> tuple[
     timer.daemon = True
     timer.start()
     try:
-        cluster = connect(options)
-        return cluster, Watchdog(cluster, patience)
+        yield
     finally:
         timer.cancel()

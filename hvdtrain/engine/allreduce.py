@@ -25,6 +25,7 @@ class Votes(NamedTuple):
 
     stop: bool = False
     save: bool = False
+    regroup: bool = False
 
 
 class GradientAllreduce:
@@ -81,17 +82,22 @@ class GradientAllreduce:
         """Returns the sums over all ranks.
 
         Call it inside a graph, so that each bucket is sent as soon as it is ready."""
-        with tf.device(_HOST):
-            self._all_votes.assign(self._cluster.allreduce(self._own_votes.read_value(), "votes"))
-            # Count an arrival only once the gradients exist, so that the watchdog can see which rank is stuck inside
-            # the model. On a GPU this dependency is left out, because it would make the host wait.
-            with tf.control_dependencies([] if self._cluster.device.is_gpu else sums.gradients):
-                self._arrivals.assign_add(1)
+        is_gpu = self._cluster.device.is_gpu
+        # Count an arrival only once the gradients exist, so that the watchdog can see which rank is stuck inside the
+        # model. On a GPU this dependency is left out, because it would make the host wait.
+        with tf.device(_HOST), tf.control_dependencies([] if is_gpu else sums.gradients):
+            self._arrivals.assign_add(1)
         buckets = enumerate(sums.gradients, self._buckets - len(sums.gradients))
         gradients = [self._sum_bucket(gradient, f"bucket_{index}") for index, gradient in buckets]
         # NCCL runs collectives in the order of issue, so send the metrics last, where no bucket waits for them.
         with tf.control_dependencies(sums.gradients):
-            return Sums(gradients, self._cluster.allreduce(sums.metrics, "metrics"))
+            totals = Sums(gradients, self._cluster.allreduce(sums.metrics, "metrics"))
+        # An allreduce that NCCL has aborted ends as if it had succeeded, with wrong sums. Any later collective fails,
+        # so where ranks outlive that, the votes go last and prove the sums.
+        proved = tf.nest.flatten(totals) if is_gpu and self._cluster.may_change else []
+        with tf.device(_HOST), tf.control_dependencies(proved):
+            self._all_votes.assign(self._cluster.allreduce(self._own_votes.read_value(), "votes"))
+        return totals
 
     def _sum_bucket(self, gradient: tf.Tensor, name: str) -> tf.Tensor:
         total = self._cluster.allreduce(gradient, name)

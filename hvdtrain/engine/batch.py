@@ -1,5 +1,6 @@
 """The inputs of a training step."""
 
+from itertools import zip_longest
 from typing import Generic, NamedTuple, TypeVar
 
 import tensorflow as tf
@@ -35,6 +36,7 @@ class Batch(NamedTuple):
     seeds: tf.Tensor  # one for each micro-batch
     mixes: tf.Tensor  # a row of mixup and CutMix parameters for each micro-batch
     hyperparameters: tf.Tensor  # the fields of `Hyperparameters`
+    rows: tf.Tensor  # the `rows` of the micro-batches that are pieces, concatenated
 
 
 class MicroBatch(NamedTuple):
@@ -45,6 +47,7 @@ class MicroBatch(NamedTuple):
     seed: tf.Tensor
     mix: tf.Tensor
     hyperparameters: tf.Tensor
+    rows: tf.Tensor  # the samples' positions in the part that they were cut from, padded to the part's size
 
 
 class Variant(NamedTuple):
@@ -61,16 +64,20 @@ class Share(NamedTuple):
     micro_batch_sizes: tuple[int, ...]
     variant: Variant = Variant()
     overlap: bool = False  # whether the allreduce starts during the backward pass
+    cut_from: tuple[int, ...] = ()  # for each micro-batch, the size of the part that it is a piece of, or 0
 
 
-def split_batch(sizes: tuple[int, ...], batch: Batch) -> list[MicroBatch]:
+def split_batch(share: Share, batch: Batch) -> list[MicroBatch]:
     """Splits a batch into micro-batches. It uses indexing, because `tf.split` has no GPU kernel for these dtypes."""
     micro_batches = []
     start = 0
-    for number, size in enumerate(sizes):
-        rows = slice(start, start + size)
+    rows = batch.rows
+    for number, (size, cut_from) in enumerate(zip_longest(share.micro_batch_sizes, share.cut_from)):
+        own = slice(start, start + size)
         seed = batch.seeds[number]
         mix = batch.mixes[number]
-        micro_batches.append(MicroBatch(batch.inputs[rows], batch.labels[rows], seed, mix, batch.hyperparameters))
+        places = rows[:cut_from] if cut_from else tf.range(size, dtype=tf.int64)
+        micro_batches.append(MicroBatch(batch.inputs[own], batch.labels[own], seed, mix, batch.hyperparameters, places))
+        rows = rows[cut_from or 0 :]
         start += size
     return micro_batches

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import keras
 import tensorflow as tf
 
-from hvdtrain.engine.batch import Hyperparameters
+from hvdtrain.engine.batch import MicroBatch, unpack_hyperparameters
 from hvdtrain.errors import InputError
 from hvdtrain.models.residual import DROP_PATH_SUFFIX, HEAD_DROPOUT, PATCH_DROPOUT
 from hvdtrain.models.structure import drop_path_layers
@@ -20,8 +20,7 @@ class ScheduledDropout:
     """Replaces the `call` of a model's placeholder Dropout layers, so that they use each step's rates."""
 
     def __init__(self) -> None:
-        self._seed: tf.Tensor | None = None
-        self._rates: Hyperparameters[tf.Tensor] | None = None
+        self._batch: MicroBatch | None = None
         self._patch_dropout = 0.0
 
     def install_drop_path(self, model: keras.Model, grows_with_depth: bool) -> None:
@@ -45,44 +44,46 @@ class ScheduledDropout:
         found[0].call = self._drop_patches
 
     @contextmanager
-    def at(self, seed: tf.Tensor, rates: Hyperparameters[tf.Tensor], patch_dropout: float = 0) -> Iterator[None]:
-        """Sets the seed and the rates for tracing the model."""
-        self._seed = seed
-        self._rates = rates
+    def at(self, batch: MicroBatch, patch_dropout: float = 0) -> Iterator[None]:
+        """Sets the micro-batch, which has the seed and the rates, for tracing the model."""
+        self._batch = batch
         self._patch_dropout = patch_dropout
         try:
             yield
         finally:
-            self._seed = None
-            self._rates = None
+            self._batch = None
 
     def _drop_path(self, number: int, share: float, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
-        if not (training and share) or self._rates is None:
+        if not (training and share) or self._batch is None:
             return inputs
-        whole_samples = [tf.shape(inputs)[0], *[1] * (inputs.shape.rank - 1)]
-        return self._drop(inputs, share * self._rates.drop_path, whole_samples, number)
+        rate = share * unpack_hyperparameters(self._batch.hyperparameters).drop_path
+        return _dropped(inputs, rate, _uniform(self._batch, [1] * (inputs.shape.rank - 1), number))
 
     def _dropout(self, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
-        if not training or self._rates is None:
+        if not training or self._batch is None:
             return inputs
-        return self._drop(inputs, self._rates.dropout, tf.shape(inputs), 0)
+        rate = unpack_hyperparameters(self._batch.hyperparameters).dropout
+        return _dropped(inputs, rate, _uniform(self._batch, tf.unstack(tf.shape(inputs))[1:], 0))
 
     def _drop_patches(self, tokens: tf.Tensor, training: bool = False) -> tf.Tensor:
         """Keeps a random share of each image's tokens.
 
         A matrix product picks them, because the gradient of a gather is a scatter, which is slow if deterministic."""
-        if not (training and self._patch_dropout) or self._rates is None:
+        if not (training and self._patch_dropout) or self._batch is None:
             return tokens
         count = tf.shape(tokens)[1]
         kept = tf.maximum(count * round(1000 * (1 - self._patch_dropout)) // 1000, 1)
-        _, chosen = tf.math.top_k(self._uniform(tf.shape(tokens)[:2], _PATCH_STREAM), kept)
+        _, chosen = tf.math.top_k(_uniform(self._batch, [count], _PATCH_STREAM), kept)
         return tf.one_hot(chosen, count, dtype=tokens.dtype) @ tokens
 
-    def _drop(self, inputs: tf.Tensor, rate: tf.Tensor, shape: tf.Tensor, number: int) -> tf.Tensor:
-        is_kept = self._uniform(shape, number) >= rate
-        return inputs * tf.cast(tf.where(is_kept, 1 / (1 - rate), 0.0), inputs.dtype)
 
-    def _uniform(self, shape: tf.Tensor, number: int) -> tf.Tensor:
-        # Use negative numbers, because the model's own random layers use the seeds from 0 up.
-        seed = tf.stack([self._seed, tf.constant(-1 - number, tf.int64)])
-        return tf.random.stateless_uniform(shape, seed, alg="philox")
+def _dropped(inputs: tf.Tensor, rate: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
+    return inputs * tf.cast(tf.where(draws >= rate, 1 / (1 - rate), 0.0), inputs.dtype)
+
+
+def _uniform(batch: MicroBatch, sample_shape: list[tf.Tensor], number: int) -> tf.Tensor:
+    """Returns random numbers for each sample. A sample gets the same ones in a piece as in the whole part."""
+    # Use negative numbers, because the model's own random layers use the seeds from 0 up.
+    seed = tf.stack([batch.seed, tf.constant(-1 - number, tf.int64)])
+    draws = tf.random.stateless_uniform([tf.size(batch.rows), *sample_shape], seed, alg="philox")
+    return tf.gather(draws, batch.rows[: tf.shape(batch.inputs)[0]])

@@ -113,14 +113,16 @@ class State:
         finally:
             self._assign("model")(tf.nest.flatten(before))
 
+    def variables(self) -> list[tf.Variable]:
+        return list(tf.nest.flatten([self.counters, self.loss_scale, self.model, self.ema or [], self.slots]))
+
+    def statistics(self) -> list[tf.Variable]:
+        return [*self.model.statistics, *(self.ema.statistics if self.ema else [])]
+
     def snapshot(self, counters_only: bool = False) -> list[tuple[tf.Variable, np.ndarray]]:
         """Returns a copy of the state on the host, for `restore`."""
-        groups: list[object] = [
-            self.counters,
-            self.loss_scale,
-            *([] if counters_only else [self.model, self.ema or [], self.slots]),
-        ]
-        return [(variable, variable.numpy()) for variable in tf.nest.flatten(groups)]
+        variables = [*self.counters.values(), self.loss_scale] if counters_only else self.variables()
+        return [(variable, variable.numpy()) for variable in variables]
 
     def restore(self, snapshot: list[tuple[tf.Variable, np.ndarray]]) -> None:
         for variable, value in snapshot:
@@ -183,6 +185,7 @@ class Learner:
             seed=tf.TensorSpec([], tf.int64),
             mix=tf.TensorSpec([self.mix_size]),
             hyperparameters=tf.TensorSpec([len(Hyperparameters._fields)]),
+            rows=tf.TensorSpec([None], tf.int64),
         )
 
     def sums_spec(self, freeze_backbone: bool = False) -> Sums:

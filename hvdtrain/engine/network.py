@@ -121,6 +121,7 @@ class Network:
         head = _first_of_head(model, spec) if separate_head else None
         variables = named_variables(model)
         seeds = [variable for variable in model.variables if variable.name == "seed_generator_state"]
+        self.has_random_layers = bool(seeds)
         self.segments = [Segment(segment, variables, seeds, groups) for segment in cut_model(model, bucket_bytes, head)]
 
     def first_trained(self, freeze_backbone: bool) -> int:

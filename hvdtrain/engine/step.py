@@ -34,29 +34,39 @@ class Step:
         self._update = compiled(functools.partial(update, learner), "update", autotune=not learner.is_on_gpu)
 
     def __call__(
-        self, batch: Batch, share: Share, allreduce: GradientAllreduce | None, votes: Votes
+        self,
+        batch: Batch,
+        share: Share,
+        allreduce: GradientAllreduce | None,
+        votes: Votes,
+        on_own_sums: Callable[[Sums], None] | None = None,
     ) -> tuple[tf.Tensor, Votes]:
-        """Trains on a batch. Returns the values of `metric_names`, still on the device, and the votes of all ranks."""
+        """Trains on a batch. Returns the values of `metric_names`, still on the device, and the votes of all ranks.
+
+        `on_own_sums` is called before the allreduce, which then does not overlap the backward pass."""
         if allreduce is None:
             sums = self.local_sums(batch, share)
         else:
             allreduce.vote(votes)
-            if share.overlap:
+            if share.overlap and not on_own_sums:
                 sums = self.overlapped_sums(batch, share, allreduce)
             else:
-                sums = allreduce(self.local_sums(batch, share))
+                sums = self.local_sums(batch, share)
+                if on_own_sums:
+                    on_own_sums(sums)
+                sums = allreduce(sums)
             votes = allreduce.result_of_vote()
         return self.update(sums, batch), votes
 
     def local_sums(self, batch: Batch, share: Share) -> Sums:
         """Accumulates the gradients of this rank's micro-batches. It changes no state, and needs no other rank."""
         backward = self._overlapped(share.variant) if share.overlap else self._backward(share.variant)
-        return functools.reduce(self._add, map(backward, self._split(share.micro_batch_sizes, batch)))
+        return functools.reduce(self._add, map(backward, self._split(share, batch)))
 
     def overlapped_sums(self, batch: Batch, share: Share, allreduce: GradientAllreduce) -> Sums:
         """Returns the sums over all ranks. Each bucket is sent during the last micro-batch's backward pass."""
         backward = self._overlapped(share.variant)
-        *first, last = self._split(share.micro_batch_sizes, batch)
+        *first, last = self._split(share, batch)
         earlier = [functools.reduce(self._add, map(backward, first))] if first else []
         return backward.with_allreduce(allreduce, last, *earlier)
 
@@ -105,7 +115,7 @@ def forward_backward(
             if variant.from_features and index < first_trained:
                 movements.append(tf.zeros_like(statistics))
                 continue
-            with learner.dropout.at(batch.seed, hyperparameters, variant.patch_dropout):
+            with learner.dropout.at(batch, variant.patch_dropout):
                 x, moved, added = segment(x, weights, statistics, batch.seed, training=index >= first_trained)
             movements.append(moved - statistics)
             regularisation += added

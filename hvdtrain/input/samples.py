@@ -13,7 +13,7 @@ from hvdtrain.input.decoding import shrinks_for
 from hvdtrain.input.order import Order
 from hvdtrain.input.randomness import Stream, key, uniforms
 from hvdtrain.runs.job import Job
-from hvdtrain.strategy.micro_batches import MicroBatchRange
+from hvdtrain.strategy.micro_batches import MicroBatchRange, positions_of
 from hvdtrain.strategy.plan import PlannedStep
 
 _SAMPLES_AT_ONCE = 2048  # each draw has a fixed cost of a millisecond, so small batches are drawn together
@@ -35,7 +35,7 @@ def draw_samples(
     for phase, in_phase in itertools.groupby(map(job.plan.at, steps), key=lambda at: at.phase):
         split = job.training_split(phase)
         order = Order(job.table.seed, phase, split.labels if split else None)
-        offsets = np.concatenate([it.offset + np.arange(it.size) for it in micro_batches[phase.index]])
+        offsets = positions_of(micro_batches[phase.index])
         for epoch, alike in itertools.groupby(in_phase, key=lambda at: at.epoch):
             while block := list(itertools.islice(alike, -(-_SAMPLES_AT_ONCE // len(offsets)))):
                 starts = np.array([at.position for at in block])

@@ -61,7 +61,7 @@ class TrainingBatches:
 
         inputs = tf.float32 if job.table.synthetic else tf.uint8
         dtypes = [tf.int64, tf.float32, tf.int64]  # what the device does itself: crops, operations and erasures
-        dtypes += [inputs, tf.int64, tf.int64, tf.int64, tf.float32, tf.float32]  # a Batch
+        dtypes += [inputs, tf.int64, tf.int64, tf.int64, tf.float32, tf.float32, tf.int64]  # a Batch
         self._feed = Feed(self._on_host(itertools.cycle(steps) if endless else iter(steps)), dtypes)
         self._iterator = deliver(self._feed.dataset(None if endless else len(steps)), 1, resources.device)
 
@@ -140,7 +140,7 @@ class TrainingBatches:
 
 
 def step_inputs(table: Table, at: PlannedStep, micro_batches: Sequence[MicroBatchRange]) -> list[np.ndarray]:
-    """Returns the `seeds`, `mixes` and `hyperparameters` of a batch."""
+    """Returns the `seeds`, `mixes`, `hyperparameters` and `rows` of a batch."""
     phase = at.phase.settings
     seeds = [key(table.seed, Stream.MODEL, at.step, it.offset) >> np.uint64(33) for it in micro_batches]
     mixes = [draw_mix(phase, key(table.seed, Stream.MIX, at.step, it.offset)) for it in micro_batches]
@@ -153,7 +153,13 @@ def step_inputs(table: Table, at: PlannedStep, micro_batches: Sequence[MicroBatc
         dropout=phase.dropout,
         slice_size=phase.batch_size,
     )
-    return [np.array(seeds, np.int64), np.array(mixes, np.float32), np.array(hyperparameters, np.float32)]
+    rows = [row for it in micro_batches for row in np.resize(it.rows, it.cut_from)]
+    return [
+        np.array(seeds, np.int64),
+        np.array(mixes, np.float32),
+        np.array(hyperparameters, np.float32),
+        np.array(rows, np.int64),
+    ]
 
 
 def _finished(arrays: list[np.ndarray], tasks: list[Future[None]]) -> list[np.ndarray]:

@@ -1,4 +1,4 @@
-"""Horovod's released source, and the changes that it needs for TensorFlow 2.22."""
+"""Horovod's released source, and the changes that it needs for TensorFlow 2.22 and for ranks that regroup."""
 
 import hashlib
 import tarfile
@@ -44,6 +44,38 @@ PATCHES = [
         "horovod/common/ops/gpu_operations.cc",
         "event = gpu_context->RecordEvent(current_stream);",
         "event = gpu_context->RecordEvent(current_stream); if (error_check_callback) error_check_callback();",
+    ),
+    # A rank that is lost while the others connect must fail their `init`, and not end their processes.
+    Patch(
+        "horovod/common/operations.cc",
+        "    global_gloo_context.Initialize(ParseGlooIface());\n  }\n",
+        "    try {\n"
+        "      global_gloo_context.Initialize(ParseGlooIface());\n"
+        "      state.process_set_table.Initialize(global_gloo_context);\n"
+        "    } catch (const std::exception& error) {\n"
+        "      LOG(ERROR) << error.what();\n"
+        "      state.process_set_table.Finalize(global_gloo_context, SHUT_DOWN_ERROR);\n"
+        "      global_gloo_context.Finalize();\n"
+        "      state.initialization_failed = true;\n"
+        "      return;\n"
+        "    }\n  }\n",
+    ),
+    Patch(
+        "horovod/common/operations.cc",
+        "    horovod_global.initialize_flag.clear();\n",
+        "    horovod_global.initialize_flag.clear();\n    horovod_global.initialization_failed = false;\n",
+    ),
+    # A second `init` would write to a parameter that the first one has fixed and removed, and crash.
+    Patch(
+        "horovod/common/parameter_manager.cc",
+        "  } else {\n    Eigen::VectorXd v = TunableParameter::BestValue();",
+        "  } else if (!fixed_values_.count(variable)) {\n    Eigen::VectorXd v = TunableParameter::BestValue();",
+    ),
+    # This loop uses the previous group's number of hosts, and would read past the end for a smaller group.
+    Patch(
+        "horovod/common/gloo/gloo_controller.cc",
+        "cross_rank < cross_size_; ++cross_rank",
+        "cross_rank < cross_size_ && displacement < size_; ++cross_rank",
     ),
     # GCC 14 refuses an assignment to this member, even in code that is never used.
     Patch(

@@ -32,20 +32,25 @@ class Transport:
     ssh: Ssh = field(default_factory=Ssh)
     interface: str | None = None
     exports: Sequence[str] = ()
+    min_ranks: int | None = None  # with Gloo, the job goes on while it has this many ranks
+
+    def uses_gloo(self, hosts: Sequence[Host]) -> bool:
+        """On one host Gloo is preferred, because mpirun always listens on all interfaces."""
+        if self.gloo is not None:
+            return self.gloo
+        return all_local(hosts) and rank_count(hosts) > 1 and not horovod_lacks_gloo()
 
     def command(self, hosts: Sequence[Host], program: Sequence[str]) -> list[str]:
         if not all_local(hosts):
             return self._command(hosts, program)
-        if rank_count(hosts) == 1 and not self.gloo:
+        gloo = self.uses_gloo(hosts)
+        if rank_count(hosts) == 1 and not gloo:
             return list(program)
-        gloo = self.gloo
-        if gloo is None:  # prefer Gloo, because mpirun always listens on all interfaces
-            gloo = not _horovod_lacks_gloo()
-            if not gloo:
-                warn(
-                    "this Horovod has no Gloo, so mpirun starts the ranks, and it listens on all interfaces. "
-                    "`hvdtrain setup --rebuild` adds Gloo; --mpi accepts mpirun."
-                )
+        if self.gloo is None and not gloo:
+            warn(
+                "this Horovod has no Gloo, so mpirun starts the ranks, and it listens on all interfaces. "
+                "`hvdtrain setup --rebuild` adds Gloo; --mpi accepts mpirun."
+            )
         return replace(self, gloo=gloo, interface=None)._command([Host("localhost", rank_count(hosts))], program)
 
     def _command(self, hosts: Sequence[Host], program: Sequence[str]) -> list[str]:
@@ -166,13 +171,14 @@ _MPI_COMMANDS: dict[str, Callable[[Mpi, Transport, Sequence[Host]], list[str]]] 
 
 def _gloo(transport: Transport, hosts: Sequence[Host]) -> list[str]:
     words = ["--hosts", ",".join(map(str, hosts))]
+    words += ["--min_np", str(transport.min_ranks)] if transport.min_ranks else []
     words += ["--ssh_port", str(transport.ssh.port)] if transport.ssh.port else []
     words += ["--interface", transport.interface] if transport.interface else []
     words += [f"--export={name}" for name in transport.exports]
     return python_module("hvdtrain.launchers.gloo", *words, "--")
 
 
-def _horovod_lacks_gloo() -> bool:
+def horovod_lacks_gloo() -> bool:
     """Returns whether Horovod's library was compiled without Gloo. Asking Horovod itself would import TensorFlow."""
     spec = importlib.util.find_spec("horovod")
     library = spec and spec.origin and next(Path(spec.origin).parent.glob("tensorflow/mpi_lib*.so"), None)

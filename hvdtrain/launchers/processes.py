@@ -93,7 +93,6 @@ def wait_for(
     processes: Sequence[Process],
     orders: Orders,
     grace: float = math.inf,
-    also_stop: Callable[[], bool] = lambda: False,
     also_abort: Callable[[], bool] = lambda: False,
 ) -> int | None:
     """Waits for the processes, and returns their combined exit code.
@@ -107,14 +106,14 @@ def wait_for(
     first_failure = None
     while True:
         now = time.monotonic()
-        codes = [_exit_code(process) for process in processes]
+        codes = [exit_code_of(process) for process in processes]
         failures = [code for code in codes if code not in (None, EXIT_DONE, EXIT_STOPPED)]
         if failures and first_failure is None:
             first_failure = failures[0]
             deadline = min(deadline, now + _LAST_WORDS_SECONDS)
         if None not in codes or now > deadline or orders.abort or also_abort():
             break
-        if (orders.stop or also_stop()) and now >= next_request:
+        if orders.stop and now >= next_request:
             # The request is repeated, because ranks that have not started yet miss it.
             for process in processes:
                 process.request_stop()
@@ -122,7 +121,7 @@ def wait_for(
             deadline = min(deadline, now + grace)
             next_request = now + 2**requests
         time.sleep(POLL_SECONDS)
-    _end(processes)
+    end_all(processes)
     if EXIT_BAD_INPUT in failures:
         return EXIT_BAD_INPUT
     if first_failure is not None:
@@ -154,12 +153,12 @@ def no_leftovers() -> Iterator[None]:
         _prctl(_PR_SET_CHILD_SUBREAPER, 0)
 
 
-def _exit_code(process: Process) -> int | None:
+def exit_code_of(process: Process) -> int | None:
     code = process.poll()
     return code if code is None or code >= 0 else 128 - code
 
 
-def _end(processes: Sequence[Process]) -> None:
+def end_all(processes: Sequence[Process]) -> None:
     for process in processes:
         process.end()
     deadline = time.monotonic() + _TERMINATE_SECONDS

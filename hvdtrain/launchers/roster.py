@@ -1,6 +1,9 @@
 """Decides which hosts a job runs on, at its start and whenever hosts come or go."""
 
+import threading
+import time
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from hvdtrain.errors import InputError
@@ -75,3 +78,29 @@ class Roster:
         if message not in self._warned:
             self._warned.add(message)
             warn(message)
+
+
+class HostWatch:
+    """Asks the roster for a running job's hosts at intervals, in the background because a survey can be slow."""
+
+    def __init__(self, roster: Roster, seconds: float) -> None:
+        self._roster = roster
+        self._seconds = seconds
+        self._asked = time.monotonic()
+        self._thread: threading.Thread | None = None
+        self._answers: list[list[Host]] = []
+
+    def news(self, running: Sequence[Host]) -> list[Host] | None:
+        """Returns the hosts that the job should have, if an answer has come since the last call."""
+        if self._answers:
+            return self._answers.pop()
+        if time.monotonic() - self._asked >= self._seconds and not (self._thread and self._thread.is_alive()):
+            self._asked = time.monotonic()
+            self._thread = threading.Thread(target=self._ask, args=[list(running)], daemon=True)
+            self._thread.start()
+        return None
+
+    def _ask(self, running: list[Host]) -> None:
+        # A broken hostfile, or one with too few hosts, must not interrupt a running job.
+        with suppress(InputError):
+            self._answers.append(self._roster.choose(running, running=True))

@@ -12,13 +12,16 @@ from pathlib import Path
 from hvdtrain.errors import InputError
 from hvdtrain.install.mpi import find_mpi
 from hvdtrain.launchers.commands import Transport
-from hvdtrain.launchers.remote import with_variables
+from hvdtrain.launchers.hosts import HostList
+from hvdtrain.launchers.remote import Login, Ssh, with_variables
 from hvdtrain.locations import launch_dir
 from hvdtrain.runs.mirrored_folder import folder_to_work_in
 
 _CORES_PER_GPU = 8  # the cores per GPU on an AWS p3, which is enough to decode images for a V100
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # step IDs from here up belong to the batch script and salloc's shell
 _SINFO_SECONDS = 10
+# A step inherits these from its job, and one task would then get only one task's share of its node.
+_SHARES = ("CPUS_PER_TASK", "GPUS", "GPUS_PER_TASK", "NTASKS_PER_GPU", "NTASKS_PER_NODE", "TRES_PER_TASK")
 
 
 class _Template(string.Template):
@@ -34,6 +37,33 @@ class Request:
     time: str | None = None
     partition: str | None = None
     options: Sequence[str] = ()
+    outlives_nodes: bool = False  # if so, the program is `hvdtrain launch`, which runs srun itself
+
+
+class Srun(Ssh):
+    """Starts a process on a node of this allocation, as a step of its own, so that it fails alone."""
+
+    def login(self, host: str, words: Sequence[str], exports: Sequence[str] = ()) -> Login:
+        step = ["--nodes=1", "--ntasks=1", f"--nodelist={host}", "--whole", "--overlap", "--immediate=30", "--quiet"]
+        unset = [f"--unset=SLURM_{name}" for name in _SHARES]
+        return Login(["env", *unset, "srun", *step, "--mpi=none", "--cpu-bind=none", *words], b"")
+
+    def real_name(self, host: str) -> str:
+        found = re.search(r"NodeAddr=(\S+)", _ask("scontrol", "show", "node", host))
+        return found[1] if found else host
+
+
+def allocated_hosts() -> HostList:
+    """Returns the nodes that this job still has."""
+    nodes = _ask("squeue", "--noheader", "--format=%N", f"--jobs={os.environ['SLURM_JOB_ID']}").strip()
+    return dict.fromkeys(_ask("scontrol", "show", "hostnames", nodes).split())
+
+
+def _ask(*command: str) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
+    except (OSError, subprocess.SubprocessError) as error:
+        raise InputError(f"Slurm did not answer: {error}") from error
 
 
 def in_allocation() -> bool:
@@ -87,11 +117,12 @@ def batch_script(
     restarts: int,
     log_dir: Path,
 ) -> str:
+    srun = shlex.join(_srun(request.gpus)) + ' --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}"'
     return _Template((launch_dir() / "job.sbatch").read_text()).substitute(
         directives="\n".join(f"#SBATCH {_quote_directive(option)}" for option in _directives(request)),
         folder=shlex.quote(str(Path.cwd())),
         exports="\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
-        srun=shlex.join(_srun(request.gpus)),
+        srun="" if request.outlives_nodes else srun,
         program=shlex.join(program),
         clear_once=" ".join(f'{shlex.quote(flag)}-"$SLURM_JOB_ID"' for flag in clear_once),
         restarts=restarts,
@@ -129,6 +160,7 @@ def _directives(request: Request) -> list[str]:
     warning = int(min(request.grace, limit / 4 if limit else request.grace, 65535))
     options = ["--job-name=hvdtrain", f"--ntasks={request.ranks}"]
     options += ["--gpus-per-task=1", f"--cpus-per-task={_CORES_PER_GPU}"] if request.gpus else []
+    options += ["--no-kill"] if request.outlives_nodes else []
     given = {"nodes": request.nodes, "time": request.time, "partition": request.partition}
     options += [f"--{name}={value}" for name, value in given.items() if value]
     options += [f"--signal=USR1@{warning}", "--requeue", "--output=hvdtrain-%j.out", "--open-mode=append"]

@@ -17,6 +17,7 @@ from pathlib import Path
 import psutil
 
 from hvdtrain.cluster.environment import placement
+from hvdtrain.cluster.seats import SEAT
 from hvdtrain.errors import ERROR_PREFIX, EXIT_DONE, HvdtrainError, InputError
 from hvdtrain.launchers.processes import POLL_SECONDS, Orders, Process, no_leftovers
 from hvdtrain.terminal import say
@@ -30,7 +31,7 @@ _PARTING_SECONDS = 20
 
 
 def serve(port: int) -> None:
-    """Runs sshd until a stop signal arrives, then asks the ranks to save and waits for them.
+    """Runs sshd until a stop signal arrives, then asks the ranks to save or leave, and waits for them.
 
     Exiting any earlier would end the container and kill its ranks.
     """
@@ -96,7 +97,8 @@ def _stop_ranks(server: Process) -> None:
             deadline = time.monotonic() + _PARTING_SECONDS
             if rank not in asked:
                 with suppress(psutil.Error):
-                    rank.send_signal(signal.SIGUSR1)
+                    # TERM lets the rest of a job with --min_np go on, but mpirun takes it for a crash.
+                    rank.send_signal(signal.SIGTERM if SEAT in rank.environ() else signal.SIGUSR1)
                 asked.add(rank)
         time.sleep(5 * POLL_SECONDS)
         _reap_orphans(server)

@@ -1,11 +1,11 @@
 """Supervises a job: stops it after a save, restarts it after failures, and moves it to other hosts."""
 
+import os
 import signal
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from hvdtrain.errors import (
@@ -17,10 +17,13 @@ from hvdtrain.errors import (
     HvdtrainError,
     InputError,
 )
+from hvdtrain.launchers.commands import Transport
+from hvdtrain.launchers.coordinator import Coordinator
 from hvdtrain.launchers.hosts import Host, all_local, describe, rank_count
 from hvdtrain.launchers.processes import POLL_SECONDS, Orders, Process, handling, no_leftovers, wait_for
 from hvdtrain.launchers.relay import Relay
-from hvdtrain.launchers.roster import Roster
+from hvdtrain.launchers.roster import HostWatch, Roster
+from hvdtrain.launchers.slurm import srun_command
 from hvdtrain.terminal import say, warn
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
@@ -37,16 +40,24 @@ class Policy:
     host_wait: float
 
 
-def supervise(command: Callable[[list[Host]], list[str]], hosts: list[Host], roster: Roster, policy: Policy) -> int:
-    """Runs `command(hosts)`, restarting it as needed, and returns the final exit code."""
+@dataclass(frozen=True)
+class Job:
+    program: Sequence[str]
+    transport: Transport
+    uses_srun: bool
+
+    def command(self, hosts: Sequence[Host]) -> list[str]:
+        if self.uses_srun:
+            return srun_command(self.transport, rank_count(hosts), self.program)
+        return self.transport.command(hosts, self.program)
+
+
+def supervise(job: Job, hosts: list[Host], roster: Roster, policy: Policy) -> int:
+    """Runs the job on the hosts, restarting it as needed, and returns the final exit code."""
     failures = 0
     with Orders().from_signals(stop=STOP_SIGNALS, abort=[signal.SIGQUIT]) as orders:
         while True:
-            with _watching_hosts(roster, hosts, policy.host_poll) as hosts_changed:
-                # A single local process writes directly to the terminal, so that its progress bar works.
-                alone = rank_count(hosts) == 1 and all_local(hosts)
-                code = _run_once(command(hosts), orders, policy.grace, hosts_changed.is_set, relay=not alone)
-            moving = code == EXIT_STOPPED and hosts_changed.is_set()
+            code, moving = _run_once(job, hosts, roster, policy, orders)
             if orders.stop or (code in (EXIT_DONE, EXIT_BAD_INPUT, EXIT_STOPPED) and not moving):
                 return code
             if not moving:
@@ -61,16 +72,28 @@ def supervise(command: Callable[[list[Host]], list[str]], hosts: list[Host], ros
             say(f"Resuming with {describe(hosts)}")
 
 
-def _run_once(command: Sequence[str], orders: Orders, grace: float, also_stop: Callable[[], bool], relay: bool) -> int:
+def _run_once(job: Job, hosts: list[Host], roster: Roster, policy: Policy, orders: Orders) -> tuple[int, bool]:
+    """Returns the exit code, and whether the job has stopped only to move to other hosts."""
+    grace = policy.grace
+    moving = False
     with Relay() as errors, no_leftovers():
-        job = Process(command, stderr=errors.pipe if relay else None)
-        code = wait_for([job], orders, grace, also_stop, errors.is_overdue)
+        # A single local process writes directly to the terminal, so that its progress bar works.
+        stderr = None if rank_count(hosts) == 1 and all_local(hosts) else errors.pipe
+        if not job.uses_srun and job.transport.uses_gloo(hosts):
+            os.environ.update(job.transport.nccl_settings())
+            watch = HostWatch(roster, policy.host_poll) if roster.min_ranks else None
+            hosts = [Host("localhost", rank_count(hosts))] if all_local(hosts) and not watch else hosts
+            coordinator = Coordinator(hosts, job.transport, job.program, watch, stderr)
+            code = coordinator.run(orders, grace)
+            moving = code == EXIT_STOPPED and coordinator.must_move
+        else:
+            code = wait_for([Process(job.command(hosts), stderr=stderr)], orders, grace, also_abort=errors.is_overdue)
     if code is None and not errors.first_error:
         cause = "on QUIT" if orders.abort else f"because it had not stopped after --grace {grace:g} s"
         say(f"{ERROR_PREFIX}the job was killed {cause}. Steps since its last checkpoint, if any, are lost.")
     if code not in (EXIT_DONE, EXIT_STOPPED) and errors.lines_since_error > _LINES_THAT_BURY_AN_ERROR:
         say(f"{ERROR_PREFIX}{errors.first_error}")
-    return EXIT_FAILED if code is None else code
+    return EXIT_FAILED if code is None else code, moving
 
 
 @contextmanager
@@ -82,27 +105,6 @@ def exiting_on_stop_signals() -> Iterator[None]:
 
     with handling(STOP_SIGNALS, lambda _: sys.exit(EXIT_STOPPED)):
         yield
-
-
-@contextmanager
-def _watching_hosts(roster: Roster, hosts: list[Host], seconds: float) -> Iterator[threading.Event]:
-    changed = threading.Event()
-    finished = threading.Event()
-
-    def watch() -> None:
-        while not (changed.is_set() or finished.wait(seconds)):
-            # A broken hostfile, or one with too few hosts, must not interrupt a running job.
-            with suppress(InputError):
-                if (chosen := roster.choose(hosts, running=True)) != hosts and not finished.is_set():
-                    say(f"The hosts have changed. Saving, to go on with {describe(chosen)}")
-                    changed.set()
-
-    if roster.min_ranks:
-        threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield changed
-    finally:
-        finished.set()
 
 
 def _wait_for_hosts(roster: Roster, previous: list[Host], policy: Policy, orders: Orders) -> list[Host]:

@@ -49,6 +49,7 @@ class RunState:
     precision: Precision = "fp32"
     step: NonNegativeInt = 0
     clock: dict[str, float] = field(default_factory=dict)
+    goodput: dict[str, Any] | None = None
     evaluation: dict[str, Any] | None = None  # the latest evaluation
     best: dict[str, Any] | None = None
     worst_classes: list[dict[str, Any]] = field(default_factory=list)

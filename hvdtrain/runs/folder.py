@@ -13,7 +13,7 @@ from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.runs.checkpoint import CHECKSUMS, STATE, TENSORS
 from hvdtrain.runs.checkpoint_store import CheckpointStore
 from hvdtrain.runs.details import remove_details
-from hvdtrain.runs.liveness import LOCK, RunLock
+from hvdtrain.runs.liveness import LOCK, Claimant, RunLock, read_heartbeat
 from hvdtrain.runs.records import read_records
 
 FORMAT_VERSION = 1
@@ -38,12 +38,14 @@ class RunFolder:
         self.checkpoints = CheckpointStore(path, self.check_held)
         self._cleared_for = path / ".hvdtrain-cleared"
         self._lock: RunLock | None = None
+        self.last_heartbeat: dict[str, Any] | None = None  # of the job that had the folder before it was claimed
 
-    def claim(self) -> RunLock:
+    def claim(self, claimant: Claimant | None = None) -> RunLock:
         try:
             self.refuse_foreign_files()
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = RunLock(self.path)
+            self.last_heartbeat = read_heartbeat(self.path)
+            self._lock = RunLock(self.path, claimant or Claimant())
             self.checkpoints.remove_partial()
             for file in self._files():
                 for partial in self.path.glob(f".{file.name}.*{PARTIAL_SUFFIX}"):

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +24,24 @@ BEAT_SECONDS = 2
 STALE_SECONDS = 30
 
 
+@dataclass(frozen=True)
+class Claimant:
+    """Who claims a run folder. A rank of a job that outlives its ranks may take the folder from a former one."""
+
+    token: str = field(default_factory=lambda: secrets.token_hex(8))
+    has_departed: Callable[[str], bool] = lambda token: False
+    confirm: Callable[[], None] = lambda: None  # returns once this rank is sure that it has not been replaced itself
+
+
 class RunLock:
     """The lock that is held by the only job allowed to write to a run folder."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, claimant: Claimant) -> None:
         self._folder = folder
+        self._confirm = claimant.confirm
+        if claimant.has_departed(lock_token(folder) or ""):  # it may be frozen, with the file still locked
+            (folder / HEARTBEAT).unlink(missing_ok=True)
+            (folder / LOCK).unlink(missing_ok=True)
         self._file = (folder / LOCK).open("ab+", buffering=0)
         # Two tries, since `hvdtrain status` holds the lock for an instant.
         locked = try_lock(self._file)
@@ -39,7 +53,7 @@ class RunLock:
             beat = read_heartbeat(folder)
             holder = f" (process {beat['pid']} on {beat['host']})" if beat else ""
             raise InputError(f"{folder}: another job{holder} is running there. Stop it, or choose another --log_dir.")
-        self.token = secrets.token_hex(8)
+        self.token = claimant.token
         try:
             self._file.truncate(0)
             self._file.write(self.token.encode())
@@ -56,6 +70,7 @@ class RunLock:
         The file lock stays held when the folder is deleted or moved, so only the token in the lock file proves
         ownership.
         """
+        self._confirm()
         try:
             if (self._folder / LOCK).read_bytes() == self.token.encode():
                 return

@@ -15,7 +15,7 @@ from hvdtrain.locations import cache_dir
 from hvdtrain.runs.checkpoint import CHECKSUMS, FILES, DamagedCheckpoint, read_checkpoint
 from hvdtrain.runs.checkpoint_store import Order, checkpoint_order
 from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.liveness import HEARTBEAT, LOCK, RunLock, read_heartbeat
+from hvdtrain.runs.liveness import HEARTBEAT, LOCK, Claimant, RunLock, read_heartbeat
 from hvdtrain.stores.client import Damaged, Entry, Unreachable, patience_seconds
 from hvdtrain.stores.lease import HOLDER_ID, LEASE, Lease
 from hvdtrain.stores.mirror import Mirror
@@ -58,17 +58,18 @@ class MirroredFolder(RunFolder):
         self._leaving = threading.Event()
         self._failure: Exception | None = None
 
-    def claim(self) -> RunLock:
+    def claim(self, claimant: Claimant | None = None) -> RunLock:
+        claimant = claimant or Claimant()
         if not (self.address / LEASE).is_file():
             RunFolder(self.address).refuse_foreign_files()
         try:
-            lock = super().claim()
+            lock = super().claim(claimant)
         except InputError as error:
             raise InputError(f"{self.address}, in its local copy {error}") from error
         try:
             with self.writing(self.path):
                 self.path.chmod(0o700)  # other users may not have access to the bucket
-                self._take_over()
+                self._take_over(claimant)
         except BaseException:
             self._leaving.set()
             if self._lease:
@@ -124,9 +125,12 @@ class MirroredFolder(RunFolder):
         thread.join(min(_LAST_WORDS_SECONDS, patience_seconds()))
         lease.abandon()  # if the lease was not released, the next start on this host knows that this copy is ahead
 
-    def _take_over(self) -> None:
+    def _take_over(self, claimant: Claimant) -> None:
         (self.path / HEARTBEAT).unlink(missing_ok=True)
-        self._lease = Lease(self.address, self.path, lambda: read_heartbeat(self.path))
+        self._lease = Lease(
+            self.address, self.path, lambda: self._note(claimant), claimant.token, claimant.has_departed
+        )
+        self.last_heartbeat = self._lease.earlier_note
 
         saved: dict[Order, dict[str, Entry]] = defaultdict(dict)
         others: dict[str, Entry] = {}
@@ -139,6 +143,11 @@ class MirroredFolder(RunFolder):
         self._pull_checkpoints(whole)
         self._pull_others(others)
         self._pass_on_stop_file()
+
+    def _note(self, claimant: Claimant) -> dict[str, Any] | None:
+        """Returns the note for the lease, just before each renewal. A rank that is cut off renews nothing."""
+        claimant.confirm()
+        return read_heartbeat(self.path)
 
     def _empty(self, keeping_after: Order | None) -> None:
         """Empties the local copy, because the store is authoritative.

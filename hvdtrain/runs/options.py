@@ -99,6 +99,9 @@ class JobOptions(DeviceOptions, CommonOptions):
     overlap: bool | None = _speed(
         None, switch, None, "start the allreduce during the backward pass (default: on several hosts)"
     )
+    whole_slices: bool = _speed(
+        False, switch, None, "never cut a slice to share it evenly, so that batch norm sees the same on any rank count"
+    )
     bucket_mb: float = _speed(
         32, at_least(0.001), "MB", "the size of the gradients sent in one allreduce (default: {default})"
     )

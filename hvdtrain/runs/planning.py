@@ -10,7 +10,7 @@ from hvdtrain.flags import at_least, flag_group, path, whole_numbers
 from hvdtrain.runs.job import open_job
 from hvdtrain.runs.options import CommonOptions
 from hvdtrain.strategy.forecast import forecast
-from hvdtrain.strategy.micro_batches import parts_per_slice, rank_count_advice
+from hvdtrain.strategy.micro_batches import grain_for, parts_per_slice, rank_count_advice
 from hvdtrain.strategy.model_names import canonical_name
 from hvdtrain.strategy.overrides import settle_ranks, table_of
 from hvdtrain.strategy.pixel_scale import rescaling_notice
@@ -68,7 +68,7 @@ def describe_plan(options: PlanOptions) -> dict[str, Any]:
         warn(notice)
 
     document = _outline(plan) | {"lr_at": {str(step): plan.at(step).lr for step in options.lr_at}}
-    document["rank_advice"] = rank_count_advice(plan, running)
+    document["rank_advice"] = rank_count_advice(plan, running, grain_for(table))
     if speeds:
         document["forecast"] = forecast(plan, speeds, running, options.price, options.network_gbps)
     if options.plot:

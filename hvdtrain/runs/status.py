@@ -34,7 +34,8 @@ def run_status(path: Path) -> dict[str, Any]:
     elif beat["idle_seconds"] > beat["stalled_after"]:
         status = "stalled"
         detail = f"no progress for {beat['idle_seconds']:.0f} s while {beat['activity']}"
-    return summary | {"status": status, "step": beat["step"], "detail": detail}
+    live = {key: beat[key] for key in ("goodput", "slow_rank") if key in beat}
+    return summary | live | {"status": status, "step": beat["step"], "detail": detail}
 
 
 def _signs_of_life(path: Path) -> tuple[bool, dict[str, Any] | None]:

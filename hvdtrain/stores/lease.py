@@ -53,11 +53,19 @@ def seconds_left(terms: Terms | None) -> float:
 
 
 class Lease:
-    def __init__(self, folder: StorePath, locked: Path, note: Callable[[], Any] = lambda: None) -> None:
+    def __init__(
+        self,
+        folder: StorePath,
+        locked: Path,
+        note: Callable[[], Any] = lambda: None,
+        token: str | None = None,
+        has_departed: Callable[[str], bool] = lambda token: False,
+    ) -> None:
         """Acquires the lease. Waits for a dead job's lease to expire, and raises an error if a live job holds it.
 
         `locked` is a local folder whose lock the caller holds, which proves that any job that used that folder before
-        is dead. Each renewal stores the result of `note()` in the lease.
+        is dead. Each renewal stores the result of `note()` in the lease. A holder whose token `has_departed` is known
+        to write no more, and is not waited for.
         """
         if not (locked / HOLDER_ID).exists():
             write_atomically(locked / HOLDER_ID, secrets.token_hex(8))
@@ -66,7 +74,12 @@ class Lease:
         self._object = folder / LEASE
         self._note = note
         self._seconds = seconds_in("HVDTRAIN_LEASE_SECONDS", 30)
-        self._holder = {"token": secrets.token_hex(8), "seat": seat, "host": socket.gethostname(), "pid": os.getpid()}
+        self._holder = {
+            "token": token or secrets.token_hex(8),
+            "seat": seat,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+        }
         self._renewing = threading.Lock()
         self._released = threading.Event()
         self._renewed = 0.0
@@ -77,7 +90,8 @@ class Lease:
         version, earlier = self._read()
         unreleased = earlier if earlier and not earlier["released"] else {}
         self.is_inherited = all(unreleased.get(name) == self._holder[name] for name in ("seat", "host"))
-        if unreleased and not self.is_inherited:
+        self.earlier_note = unreleased.get("note")
+        if unreleased and not (self.is_inherited or has_departed(unreleased["token"])):
             version = self._wait_out(version, unreleased)
         if not self._write(version):
             raise self._taken()

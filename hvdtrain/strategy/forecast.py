@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from hvdtrain.errors import InputError
-from hvdtrain.strategy.micro_batches import step_time
+from hvdtrain.strategy.micro_batches import grain_for, step_time
 from hvdtrain.strategy.plan import Plan, PlannedPhase
 from hvdtrain.strategy.speeds import PhaseSpeed, Speeds
 
@@ -32,7 +32,9 @@ def forecast(
     phase_seconds = []
     waiting = 0.0
     for phase in plan.phases:
-        step = _a_step(_measured(plan, phase, speeds), speeds, plan.slices, running, network_gbps)
+        step = _a_step(
+            _measured(plan, phase, speeds), speeds, _share(plan, phase, speeds, running), running, network_gbps
+        )
         phase_seconds.append((phase.end_step - phase.start_step) * step.total)
         waiting += (phase.end_step - phase.start_step) * step.waiting
     evaluating = plan.evaluation_count() * speeds.eval_seconds * speeds.world_size / running
@@ -67,12 +69,19 @@ def _measured(plan: Plan, phase: PlannedPhase, speeds: Speeds) -> PhaseSpeed:
     )
 
 
-def _a_step(measured: PhaseSpeed, speeds: Speeds, slices: int, running: int, network_gbps: float | None) -> _StepTime:
+def _share(plan: Plan, phase: PlannedPhase, speeds: Speeds, running: int) -> float:
+    """Returns the busiest rank's work on `running` ranks, over that in the measurement."""
+    batch_size = phase.settings.batch_size
+    grain = grain_for(plan.table)
+    measured = step_time(batch_size, speeds.slices or plan.slices, speeds.world_size, grain)
+    return step_time(batch_size, plan.slices, running, grain) / measured
+
+
+def _a_step(measured: PhaseSpeed, speeds: Speeds, share: float, running: int, network_gbps: float | None) -> _StepTime:
     """Predicts the time of one step on `running` ranks.
 
     A rank's compute time scales with its share of the batch. So does the allreduce time that overlaps with compute."""
     waited = min(max(measured.together - max(measured.compute, measured.input), 0), measured.allreduce)
-    share = float(step_time(slices, running) / step_time(speeds.slices or slices, speeds.world_size))
     allreduce = _allreduce_seconds(measured, speeds, running, network_gbps)
     waiting = max(allreduce - (measured.allreduce - waited) * share, 0)
     return _StepTime((measured.together - waited) * share + waiting, waiting)

@@ -104,7 +104,7 @@ def _task_trial(
     logits = tf.constant(3 * random.standard_normal((_SAMPLES, spec.classes)), tf.float32)
     hyperparameters = Hyperparameters(0.1, 0.9, 0.0, 0.0, 0.0, 0.0, _SAMPLES)
     arrays = inputs, _some_labels(spec, _SAMPLES), np.int64(0), np.array(Mix(), "f4"), np.array(hyperparameters, "f4")
-    batch = MicroBatch(*map(tf.constant, arrays))
+    batch = MicroBatch(*map(tf.constant, (*arrays, np.arange(_SAMPLES))))
 
     @tf.function(jit_compile=xla, autograph=False)
     def run(logits: tf.Tensor, batch: MicroBatch) -> dict[str, tf.Tensor]:

@@ -1,5 +1,6 @@
 """Makes sure, before step 0, that all ranks are about to run the same job."""
 
+import json
 from importlib.metadata import version
 from typing import Any
 
@@ -19,10 +20,23 @@ _SHARED_FLAGS = (
     "save_checkpoints_steps",
     "target_top1",
     "target_top5",
+    "whole_slices",
 )
 
 
 def check_ranks_agree(cluster: Cluster, job: Job, options: TrainOptions) -> None:
+    own = job_facts(cluster, job, options)
+    # A broadcast, so that no rank has to hold every other rank's table.
+    first_host, first = cluster.broadcast((cluster.host, own))
+    complaint = None
+    if listed := differences(own, first):
+        complaint = f"rank {cluster.rank} on {cluster.host} differs from rank 0 on {first_host}: {listed}."
+    if complaint := next(filter(None, cluster.allgather(complaint)), None):
+        raise InputError(complaint)
+
+
+def job_facts(cluster: Cluster, job: Job, options: TrainOptions) -> dict[str, Any]:
+    """Returns what must be the same on every rank, as JSON values."""
     import keras
     import tensorflow as tf
 
@@ -33,17 +47,14 @@ def check_ranks_agree(cluster: Cluster, job: Job, options: TrainOptions) -> None
         "data": job.data_identity(),
         "flag": {f"--{flag}": getattr(options, flag) for flag in _SHARED_FLAGS},
     }
-    if cluster.size > 1:
+    if cluster.has_horovod:
         facts["version of Horovod"] = version("horovod")
-    own = _flatten(facts)
-    # A broadcast, so that no rank has to hold every other rank's table.
-    first_host, first = cluster.broadcast((cluster.host, own))
-    complaint = None
-    if differing := [name for name in first | own if first.get(name) != own.get(name)]:
-        listed = "; ".join(f"{name} is {own.get(name)}, not {first.get(name)}" for name in differing[:5])
-        complaint = f"rank {cluster.rank} on {cluster.host} differs from rank 0 on {first_host}: {listed}."
-    if complaint := next(filter(None, cluster.allgather(complaint)), None):
-        raise InputError(complaint)
+    return _flatten(json.loads(json.dumps(facts)))
+
+
+def differences(own: dict[str, Any], theirs: dict[str, Any]) -> str:
+    differing = [name for name in theirs | own if theirs.get(name) != own.get(name)]
+    return "; ".join(f"{name} is {own.get(name)}, not {theirs.get(name)}" for name in differing[:5])
 
 
 def _flatten(value: Any, name: str = "") -> dict[str, Any]:

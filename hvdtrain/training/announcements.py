@@ -6,6 +6,7 @@ from typing import Any
 from hvdtrain.input.resources import Resources
 from hvdtrain.metrics.wording import describe_earlier_best, describe_only_answer, describe_raw, describe_scores
 from hvdtrain.runs.checkpoint import RunState
+from hvdtrain.runs.goodput import describe_goodput
 from hvdtrain.runs.options import TrainOptions
 from hvdtrain.strategy.micro_batches import rank_count_advice
 from hvdtrain.strategy.pixel_scale import rescaled_statistics, rescaling_notice
@@ -36,7 +37,7 @@ def describe_start(replica: Replica, state: RunState, options: TrainOptions) -> 
         parts = replica.parts_per_slice[phase.index]
         size = "" if table.synthetic else "{}x{} px, ".format(*settings.image_size)
         first_rate, last_rate = settings.first_and_last_rate()
-        passes = -(-plan.slices * parts // cluster.size)
+        passes = len(replica.micro_batches(phase))
         yield (
             f"  phase {phase.index + 1}: steps {phase.start_step}-{phase.end_step}, {size}global batch "
             f"{phase.global_batch}, rate {first_rate:g} to {last_rate:g} ({settings.lr_method})"
@@ -44,8 +45,10 @@ def describe_start(replica: Replica, state: RunState, options: TrainOptions) -> 
             + (f", accumulated over {passes} passes" if passes > 1 else "")
             + _where_images_are_kept(replica.resources, phase.index)
         )
-    if advice := rank_count_advice(plan, cluster.size):
+    if advice := rank_count_advice(plan, cluster.size, replica.grain):
         yield advice
+    if replica.learner.network.batch_norm_momenta and cluster.rank == 0 and replica.cuts_slices:
+        yield "Some slices are cut to share them evenly, so batch norm sees smaller groups. --whole_slices avoids that."
     in_use = spec.normalisation  # a resumed run keeps the normalisation that it began with
     is_rescaled = all(getattr(in_use, key) == values for key, values in rescaled_statistics(table).items())
     if is_rescaled and (notice := rescaling_notice(table)):
@@ -78,6 +81,8 @@ def describe_end(summary: dict[str, Any], options: TrainOptions) -> str:
     words += describe_earlier_best(summary)
     if summary["skipped_steps"]:
         words += f" {summary['skipped_steps']} step(s) overflowed and were skipped."
+    if summary["goodput"]["interruptions"]:
+        words += f" {describe_goodput(summary['goodput'])}"
     words += f" Saved in {options.log_dir}"
     if summary["status"] == "done":
         return words + "."

@@ -50,7 +50,8 @@ def build_replica(
     learner = build_learner(job, cluster, model, spec, tensors, options.bucket_mb)
     fingerprints = try_user_parts(job.table, spec, learner.task, learner.xla)
     resources = allot_resources(job, cluster, options, resumed.state.step if resumed else 0)
-    return Replica.of(Step(learner), job, cluster, resources, options.overlap, earlier_parts), fingerprints
+    replica = Replica.of(Step(learner), job, cluster, resources, options.overlap, earlier_parts, options.whole_slices)
+    return replica, fingerprints
 
 
 def build_learner(
@@ -67,7 +68,7 @@ def build_learner(
     network = Network(
         model,
         spec,
-        bucket_bytes=bucket_mb * 2**20 if cluster.sharing_ranks > 1 else math.inf,
+        bucket_bytes=bucket_mb * 2**20 if cluster.sums_gradients else math.inf,
         separate_head=any(phase.freeze_backbone for phase in table.phases),
         groups=groups,
     )

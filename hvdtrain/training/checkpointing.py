@@ -22,19 +22,22 @@ _MAX_IN_FLIGHT = 3  # pending saves; each holds a copy of the state, so beyond t
 class Saver:
     """Saves checkpoints in a background thread. Training waits only for the copy to host memory."""
 
-    def __init__(self, cluster: Cluster, write: Callable[[Checkpoint], None] | None) -> None:
-        """`write` is None on the ranks that keep no checkpoints."""
+    def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._write = write
+        self.write: Callable[[Checkpoint], None] | None = None  # set on the ranks that keep checkpoints
+        self.best: Checkpoint | None = None  # kept in case rank 0 is lost before it has written it
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._in_flight: deque[Future[None]] = deque()
 
     def save(self, state: RunState, tensors: dict[str, np.ndarray], metrics: str) -> None:
         self._check_ranks_agree(tensors, state.step)
         check_tensors(tensors, state.step)
-        if self._write:
+        checkpoint = Checkpoint(copy.deepcopy(state), tensors, metrics)
+        if state.is_best and self._cluster.may_change:
+            self.best = checkpoint
+        if self.write:
             self.wait(leaving=_MAX_IN_FLIGHT - 1)
-            self._in_flight.append(self._thread.submit(self._write, Checkpoint(copy.deepcopy(state), tensors, metrics)))
+            self._in_flight.append(self._thread.submit(self.write, checkpoint))
 
     def wait(self, leaving: int = 0) -> None:
         """Waits until at most `leaving` saves are pending. Raises the error of any save that has failed."""

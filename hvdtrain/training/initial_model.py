@@ -58,7 +58,10 @@ def resumed_model(job: Job, checkpoint: Checkpoint, precision: str) -> InitialMo
     spec = replace(ModelSpec.from_json(checkpoint.state.model), input_shape=_input_shape(job))
     require_named_by_user(spec.name, "the run to resume", job.table.model)
     check_image_sizes(spec, job.table.image_sizes())
-    return InitialModel(spec, build_model(spec, precision), checkpoint.tensors)
+    model = build_model(spec, precision)
+    # A joining rank gets its tensors only once it has compiled.
+    tensors = checkpoint.tensors or {f"model/{name}": tensor for name, tensor in tensors_of(model).items()}
+    return InitialModel(spec, model, tensors)
 
 
 def new_model(job: Job, cluster: Cluster, precision: str) -> InitialModel:

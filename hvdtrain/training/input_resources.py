@@ -12,7 +12,7 @@ from hvdtrain.input.caches.device import DeviceCache
 from hvdtrain.input.caches.host import HostCache
 from hvdtrain.input.caches.slots import Slots
 from hvdtrain.input.resources import Resources
-from hvdtrain.input.shared_memory import SharedFile
+from hvdtrain.input.shared_memory import Invitation, SharedFile
 from hvdtrain.input.views import output_sizes
 from hvdtrain.runs.job import Job
 from hvdtrain.runs.options import JobOptions
@@ -41,10 +41,8 @@ def allot_resources(job: Job, cluster: Cluster, options: JobOptions, first_step:
     _load_on_device(
         resources, job, cluster, phases, _GPU_CACHE_GB * cluster.device.is_gpu if on_device is None else on_device
     )
-    budget = _host_budget(cluster, options.cache_gb)
-    # The evaluation cache comes first, because it saves the most time per byte.
-    resources.evaluation_bytes = budget / cluster.local_size
-    _share_on_host(resources, job, cluster, phases, budget - _evaluation_bytes(job) * cluster.local_size / cluster.size)
+    resources.evaluation_bytes = _host_budget(cluster, options.cache_gb) / cluster.local_size
+    share_host_caches(resources, job, cluster, options, first_step)
     return resources
 
 
@@ -103,27 +101,57 @@ def _load_on_device(
             room -= slots.bytes
 
 
-def _share_on_host(resources: Resources, job: Job, cluster: Cluster, phases: list[PlannedPhase], budget: float) -> None:
-    """Sets up the image caches that a host's ranks share. The caches take no memory until they are filled.
+def share_host_caches(
+    resources: Resources, job: Job, cluster: Cluster, options: JobOptions, first_step: int, has_caches: bool = False
+) -> None:
+    """Gives each rank that has no caches yet those of its host. Every rank must call it.
 
-    The first rank on each host creates them, and its budget applies to the whole host."""
-    groups = _by_split(job, phases)
-    made = [SharedFile() for _ in groups] if cluster.local_rank == 0 else []
-    offers = cluster.allgather((cluster.host, budget, [file.invitation() for file in made]))
-    files: list[SharedFile | None] = [*made]
-    for host, their_budget, invitations in offers:
-        if host == cluster.host and invitations and not any(files):
-            budget = their_budget
-            files = [SharedFile.join(invitation) for invitation in invitations]
+    If no rank on a host has any, the first one creates them, and its budget applies to the whole host."""
+    if job.table.synthetic:
+        return
+    everyone = cluster.allgather((cluster.host, has_caches))
+    neighbours = [rank for rank, (host, _) in enumerate(everyone) if host == cluster.host]
+    owner = max(neighbours, key=lambda rank: everyone[rank][1])
+    if not has_caches:
+        resources.host_slots.clear()
+        resources.host_caches.clear()
+    if cluster.rank == owner and not has_caches:
+        # The evaluation cache comes first, because it saves the most time per byte.
+        budget = _host_budget(cluster, options.cache_gb) - _evaluation_bytes(job) * cluster.local_size / cluster.size
+        _create_caches(resources, job, [phase for phase in job.plan.phases if phase.end_step > first_step], budget)
+    offer = cluster.allgather(_offer(resources) if cluster.rank == owner else [])[owner]
+    for indices, room, invitation in offer if cluster.rank != owner and not has_caches else ():
+        phases = [job.plan.phases[index] for index in indices]
+        if file := SharedFile.join(invitation):
+            (split,) = _by_split(job, phases)
+            _add_cache(resources, phases, _slots(split, phases, room), file)
+        else:
+            warn(
+                f"rank {cluster.rank} cannot reach the memory of its host's first rank, so it keeps no decoded images."
+            )
     cluster.barrier()  # the invitations must stay valid until every rank has joined
-    if groups and not any(files) and budget > 0:
-        warn(f"rank {cluster.rank} cannot reach the memory of its host's first rank, so it keeps no decoded images.")
 
+
+def _create_caches(resources: Resources, job: Job, phases: list[PlannedPhase], budget: float) -> None:
+    """The caches take no memory until they are filled."""
     in_use: list[tuple[int, int]] = []  # the last step and the bytes of each cache
-    for (split, own), file in zip(groups.items(), files, strict=False):
+    for split, own in _by_split(job, phases).items():
         room = budget - math.fsum(size for end, size in in_use if end > own[0].start_step)
         epochs = math.fsum(phase.settings.epoch[1] - phase.settings.epoch[0] for phase in own)
-        if file and epochs > 1 and room > 0 and (slots := _slots(split, own, room)).bytes:
+        if epochs > 1 and room > 0 and (slots := _slots(split, own, room)).bytes:
             in_use.append((own[-1].end_step, slots.bytes))
-            resources.host_slots |= {phase.index: slots for phase in own}
-            resources.host_caches |= dict.fromkeys((phase.index for phase in own), HostCache(file, slots.offsets.size))
+            _add_cache(resources, own, slots, SharedFile())
+
+
+def _add_cache(resources: Resources, phases: list[PlannedPhase], slots: Slots, file: SharedFile) -> None:
+    resources.host_slots |= {phase.index: slots for phase in phases}
+    resources.host_caches |= dict.fromkeys((phase.index for phase in phases), HostCache(file, slots.offsets.size))
+
+
+def _offer(resources: Resources) -> list[tuple[list[int], float, Invitation]]:
+    """Returns the phases, the budget and the invitation of each cache that is still in use."""
+    files = {resources.host_slots[phase]: cache.file for phase, cache in resources.host_caches.items()}
+    return [
+        ([phase for phase, it in resources.host_slots.items() if it is slots], slots.bytes, file.invitation())
+        for slots, file in files.items()
+    ]

@@ -5,7 +5,7 @@ Only rank 0 writes them. Every rank keeps the most recent log lines, which go in
 import json
 import sys
 import threading
-from typing import Any
+from typing import Any, TextIO
 
 from hvdtrain.atomic import write_atomically
 from hvdtrain.runs import logs
@@ -16,18 +16,23 @@ from hvdtrain.version import VERSION
 
 
 class Journal:
-    def __init__(self, folder: RunFolder | None, options: TrainOptions) -> None:
-        """`folder` is None on the ranks that write nothing."""
-        self._folder = folder
+    def __init__(self, options: TrainOptions) -> None:
+        self._options = options
+        self._folder: RunFolder | None = None  # None on the ranks that write nothing
         self._tail = LogTail()
         self._summary_lock = threading.Lock()  # the checkpoint writer and the watchdog update it too
-        self.screen = (sys.stderr if options.json else sys.stdout) if folder and options.verbosity else None
+        self.screen: TextIO | None = None
         self.summary: dict[str, Any] = {"format": FORMAT_VERSION, "hvdtrain": VERSION}
         self.is_open = False
 
+    def write_to(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self.screen = (sys.stderr if self._options.json else sys.stdout) if self._options.verbosity else None
+
     def open(self, table: dict[str, Any], metrics: str) -> None:
         """Rewinds the logs to a checkpoint's `metrics`. Before this call, the logs stay as the last job left them."""
-        records = list(read_records(metrics.splitlines(keepends=True), "the checkpoint's metrics.jsonl"))
+        records = _records_of(metrics)
+        self._tail = LogTail()
         for record in records:
             self._tail.add(record["step"], logs.metrics_line(record))
         self.is_open = True
@@ -35,6 +40,13 @@ class Journal:
             with self._folder.writing(self._folder.path):
                 write_atomically(self._folder.table, json.dumps(table, indent=1) + "\n")
                 logs.rewind_logs(self._folder, records)
+
+    def missing_from(self, metrics: str) -> list[logs.Record]:
+        """Returns the records at the end of another rank's log that this rank has not logged."""
+        theirs = _records_of(metrics)
+        places = [(record["kind"], record["step"]) for record in theirs]
+        last = [(it["kind"], it["step"]) for it in _records_of("".join(self.metrics().splitlines(True)[-1:]))]
+        return theirs[places.index(last[0]) + 1 :] if last and last[0] in places else theirs
 
     def metrics(self) -> str:
         return self._tail.text()
@@ -59,3 +71,7 @@ class Journal:
             self.summary |= fields
             if self._folder:
                 self._folder.write_summary(self.summary)
+
+
+def _records_of(metrics: str) -> list[logs.Record]:
+    return list(read_records(metrics.splitlines(keepends=True), "the checkpoint's metrics.jsonl"))

@@ -74,6 +74,11 @@ class PreciseBN:
         self._latest_batches.append(batch)
         self._unmeasured = at
 
+    def forget_measurements(self, step: int) -> None:
+        """Makes the statistics be measured afresh when they are next needed, for a run that has reached `step`."""
+        if self._momenta and step:
+            self._unmeasured = self._replica.job.plan.at(step - 1)
+
     def weights(self, group: str | None = None) -> Weights:
         """Returns the weights of `model` or `ema` with their measured statistics. All ranks must call it.
 

@@ -1,5 +1,6 @@
 """Manages a rank's use of the run folder: the lock, heartbeat, logs, checkpoints and summary."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -9,8 +10,11 @@ from typing import Any, NoReturn
 import tensorflow as tf
 
 from hvdtrain.cluster.connect import Cluster
+from hvdtrain.cluster.membership import Member
 from hvdtrain.cluster.monitor import Verdict
+from hvdtrain.cluster.seats import Place, has_departed
 from hvdtrain.errors import ERROR_PREFIX, EXIT_STOPPED, HvdtrainError, InputError
+from hvdtrain.metrics.findings import Scores
 from hvdtrain.models.keras_files import Standalone
 from hvdtrain.models.pretrained import from_checkpoint
 from hvdtrain.runs.checkpoint import Checkpoint, RunState
@@ -18,7 +22,8 @@ from hvdtrain.runs.clock import Clock
 from hvdtrain.runs.details import Details, Mistake, write_details
 from hvdtrain.runs.exports import add_export
 from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.liveness import RunLock, lock_token
+from hvdtrain.runs.goodput import Accounts, Goodput, accounts_of_clock, describe_slow_rank
+from hvdtrain.runs.liveness import Claimant, RunLock, lock_token
 from hvdtrain.runs.logs import Record
 from hvdtrain.runs.mirrored_folder import folder_to_work_in
 from hvdtrain.runs.options import TrainOptions
@@ -44,36 +49,87 @@ class Session:
     is_logged: Every  # set by `open`
 
     def __init__(
-        self, options: TrainOptions, cluster: Cluster, clock: Clock, callback: Observer | None, cleanup: ExitStack
+        self,
+        options: TrainOptions,
+        cluster: Cluster,
+        clocks: tuple[Clock, Goodput],
+        callback: Observer | None,
+        cleanup: ExitStack,
+        member: Member | None,
     ) -> None:
+        """With a `member`, the ranks may change while the session lasts."""
         assert options.log_dir is not None
         self.options = options
         self.cluster = cluster
-        self.clock = clock
+        self.clock, self.goodput = clocks
+        self.member = member
         self.folder = folder_to_work_in(options.log_dir)
-        self.journal = Journal(self.folder if cluster.rank == 0 else None, options)
+        self.journal = Journal(options)
+        self.stop = StopRequests(self.clock, options.time_limit, obeys_term=not (member and member.seat.may_leave))
+        self.saver = Saver(cluster)
+        self.scores: Scores | None = None  # of an evaluation whose details are yet to be written
+        self.is_saved = False
+        self.saved_at = time.monotonic()
+        self.skipped_steps = 0
+        self.has_diverged = False  # set from a divergence until the next checkpoint, which stores the corrected table
+        self._slow_rank: dict[str, Any] | None = None
         self._observers = [callback] if callback and cluster.rank == 0 else []
+        self._lock: RunLock | None = None
+        self._has_cleared = False
+        self._leads = False  # whether this rank writes the logs and the summary
+        self._state: RunState | None = None
         # Runs last, so that a shutdown's grace period goes to the checkpoint first.
         cleanup.callback(self._close_observers)
-        self._lock = _claim_folder(cluster, self.folder, options.replicate_checkpoints, cleanup)
-        self._state: RunState | None = None
+        cleanup.callback(self.leave)
+
+    def claim(self, names: list[str] | None = None) -> None:
+        """Locks the run folder on rank 0. All ranks must call it. `names` are the ranks', if they have changed.
+
+        With --replicate_checkpoints, one rank also takes a lock on each host that does not share rank 0's folder."""
+        cluster = self.cluster
+        folder = self.folder
+        claimant = Claimant()
+        if member := self.member:
+            claimant = Claimant(member.seat.name, lambda it: has_departed(it, names or []), member.confirm)
+        if cluster.rank == 0 and not self._lock:
+            self._hold(folder.claim(claimant))
+        token = cluster.broadcast(self._lock and self._lock.token)
+        # An object store needs no copies, since every host can reach it.
+        replicates = self.options.replicate_checkpoints and folder.address == folder.path and cluster.local_rank == 0
+        if replicates and not self._lock and lock_token(folder.path) != token:
+            try:
+                self._hold(folder.claim(claimant))
+            except InputError as error:
+                warn(f"{cluster.host} keeps no copy of the checkpoints: {error}")
+
+    def _hold(self, lock: RunLock) -> None:
+        self._lock = lock
+        self._has_cleared = self.folder.was_cleared_for(self.options.clear_once)
+        self.saver.write = self._write_checkpoint
         self.is_saved = False
-        self.skipped_steps = 0
-        self._clears = options.clear_log and not (self._lock and self.folder.was_cleared_for(options.clear_once))
-        # This flag stays set from a divergence until the next checkpoint, which stores the table that the run continued
-        # with.
-        earlier = self.earlier_run.read_summary() if self.earlier_run else {}
-        self.has_diverged = cluster.any_rank(earlier.get("diverged"))
-        self.stop = StopRequests(clock, options.time_limit, self.folder if cluster.rank == 0 else None)
-        self.saver = Saver(cluster, self._write_checkpoint if self._lock else None)
-        cleanup.callback(self.saver.close)
-        if self._lock and cluster.rank == 0:
+        if self._state:  # the run is under way
+            self._rewind_folder(self._state.step)
+
+    def lead(self) -> None:
+        """Makes rank 0 the one that writes the logs, the summary and the heartbeat."""
+        if self._lock and self.cluster.rank == 0:
+            self._leads = True
+            self.journal.write_to(self.folder)
+            self.stop.watch(self.folder)
             self._lock.start_heartbeat(self._heartbeat)
+
+    def leave(self) -> None:
+        """Finishes this rank's writes, and gives up the folder."""
+        self.saver.close()
+        if self._lock:
+            self.folder.hand_over()
+            self._lock.release()
 
     @property
     def earlier_run(self) -> RunFolder | None:
         """The run folder, if this rank holds its lock and the run in it is to be resumed. Otherwise None."""
-        return self.folder if self._lock and not self._clears else None
+        clears = self.options.clear_log and not self._has_cleared
+        return self.folder if self._lock and not clears else None
 
     def wants_to_stop(self) -> bool:
         return self.stop.wanted() or any(observer.wants_to_stop for observer in self._observers)
@@ -85,36 +141,89 @@ class Session:
 
     @contextmanager
     def doing(self, activity: str, clock_part: str, slow: bool = False) -> Iterator[None]:
-        with self.cluster.pulse.doing(activity, slow), self.clock.timing(clock_part):
+        with self.cluster.pulse.doing(activity, slow), self.clock.timing(clock_part), self.goodput.timing(clock_part):
             yield
 
     def open(self, state: RunState, resumed: Checkpoint | None, plan: Plan) -> None:
         """Rewinds the run folder to `state`'s step, and starts the logs and the observers."""
         self._state = state
         self.clock.resume(state.clock)
-        with self.folder.writing(self.folder.path):
-            if self.earlier_run:
-                self.folder.checkpoints.set_aside_after(state.step)
-            elif self._lock:
-                self.folder.clear(self.options.clear_once)
-        self.journal.summarise(
-            status="running",
-            data_dir=str(self.options.data_dir.absolute()),
-            world_size=self.cluster.size,
-            total_steps=plan.total_steps,
-            train_images=[phase.images for phase in plan.phases],
-            diverged=self.has_diverged,
-            **_progress(state, resumed),
-        )
+        if earlier := self.cluster.broadcast(self._earlier_accounts(state) if self._leads else None):
+            self.goodput.resume(*earlier)
+        self._rewind_folder(state.step)
+        state.goodput = self.goodput.reading()
+        self.journal.summarise(**self._description(plan), **_progress(state, resumed))
         self.skipped_steps = self.journal.summary["skipped_steps"]
-        self.journal.open(state.table, resumed.metrics if resumed else "")
-        options = self.options
-        self.is_logged = Every(options.display_every if options.log_every is None else options.log_every, plan)
-        if self.cluster.rank == 0:
-            self._observers[:0] = self._own_observers(state, plan)
+        self._open_logs(state, plan, resumed.metrics if resumed else "")
         # A checkpoint that came from another host is saved again, so that every folder has it.
         has_it = not self._lock or state.step in dict(self.folder.checkpoints.listing())
         self.is_saved = not self.cluster.any_rank(resumed is None or not has_it)
+
+    def prepare_to_join(self, state: RunState, plan: Plan) -> None:
+        self._state = state
+        self.journal.summarise(**self._description(plan), **_progress(state, None))
+        self._open_logs(state, plan, "")
+
+    def regroup(self, state: RunState, plan: Plan, place: Place) -> None:
+        """Hands out the run folder among a new group of ranks, whose state is already the same. All must call it."""
+        self.claim(place.names)
+        if self.cluster.rank == 0 and not self._leads:
+            self.saver.wait()
+            saved = self.folder.checkpoints
+            if (best := self.saver.best) and best.state.step not in dict(saved.listing()):
+                with self.folder.writing(saved.path):
+                    saved.add(best, keep=0)
+            self.lead()
+            self._open_logs(state, plan, self.journal.metrics())
+            # The former rank 0 may have been lost in a save, and only a save brings the summary up to date.
+            self.is_saved = False
+            self.saved_at = -math.inf
+        self._slow_rank = None
+        self.journal.summarise(**self._description(plan))
+        self.is_saved = not self.cluster.any_rank(not self.is_saved)
+        self.stop.reason = self.stop.reason or ("the loss of a rank" if place.is_last else None)
+
+    def _earlier_accounts(self, state: RunState) -> tuple[Accounts, float | None, int] | None:
+        """Returns the arguments for `Goodput.resume`, or None for a new run."""
+        summary = self.earlier_run.read_summary() if self.earlier_run else {}
+        accounts = summary.get("goodput") or state.goodput
+        if accounts is None:
+            return (accounts_of_clock(state.clock), None, 0) if state.clock else None
+        if summary.get("status") in ("done", "stopped"):
+            return accounts, None, 0
+        beat = self.folder.last_heartbeat or {}
+        reached = max(beat.get("step", 0), summary.get("step", 0))
+        return accounts, beat.get("time", accounts["time"]), max(0, reached - state.step)
+
+    def _rewind_folder(self, step: int) -> None:
+        with self.folder.writing(self.folder.path):
+            if self.earlier_run:
+                self.folder.checkpoints.set_aside_after(step)
+            elif self._lock:
+                self.folder.clear(self.options.clear_once)
+
+    def _description(self, plan: Plan) -> dict[str, Any]:
+        return {
+            "status": "running",
+            "data_dir": str(self.options.data_dir.absolute()),
+            "world_size": self.cluster.size,
+            "total_steps": plan.total_steps,
+            "train_images": [phase.images for phase in plan.phases],
+            "diverged": self.has_diverged,
+            "slow_rank": self._slow_rank,
+        }
+
+    def _open_logs(self, state: RunState, plan: Plan, metrics: str) -> None:
+        options = self.options
+        self.journal.open(state.table, metrics)
+        self.is_logged = Every(options.display_every if options.log_every is None else options.log_every, plan)
+        if self._leads:
+            self._observers[:0] = self._own_observers(state, plan)
+
+    def note_slow_rank(self, slow: dict[str, Any] | None) -> None:
+        if slow and slow["rank"] != (self._slow_rank or {}).get("rank"):
+            self.journal.tell(describe_slow_rank(slow))
+        self._slow_rank = slow
 
     def _own_observers(self, state: RunState, plan: Plan) -> Iterator[Observer]:
         options = self.options
@@ -168,6 +277,8 @@ class Session:
             reason=outcome.reason,
             target=reached and {key: reached[key] for key in ("step", "seconds", "top1", "top5")},
             clock=self.clock.reading(),
+            goodput=self.goodput.reading(),
+            slow_rank=self._slow_rank,
         )
         self._end_observers()
         if self.cluster.rank == 0:
@@ -193,7 +304,7 @@ class Session:
 
     def _note_failure(self, verdict: Verdict) -> None:
         """Records the failure in the summary. If the start was rejected, an earlier run's summary is left unchanged."""
-        if self.cluster.rank > 0 or (not self.journal.is_open and os.access(self.folder.summary, os.F_OK)):
+        if not self._leads or (not self.journal.is_open and os.access(self.folder.summary, os.F_OK)):
             return
         fields = {
             "status": "stopped" if verdict.exit_code == EXIT_STOPPED else "failed",
@@ -212,12 +323,12 @@ class Session:
         self._close_observers()
 
     def _write_checkpoint(self, checkpoint: Checkpoint) -> None:
-        is_copy = self.cluster.rank > 0
+        is_copy = not self._leads
         with self.folder.writing(self.folder.checkpoints.path):
             self.folder.checkpoints.add(checkpoint, 1 if is_copy else self.options.keep_checkpoints, not is_copy)
         if is_copy:
             return
-        self.journal.summarise(diverged=False, **_progress(checkpoint.state, checkpoint))
+        self.journal.summarise(diverged=False, slow_rank=self._slow_rank, **_progress(checkpoint.state, checkpoint))
         if self.options.export_checkpoints:
             with tf.device("/CPU:0"):
                 standalone = Standalone(from_checkpoint(checkpoint, "the checkpoint"))
@@ -232,6 +343,8 @@ class Session:
             "activity": beat.activity,
             "idle_seconds": time.monotonic() - pulse.last_tick,
             "stalled_after": limit / 5,
+            "goodput": self.goodput.reading(),
+            "slow_rank": self._slow_rank,
         }
 
 
@@ -251,23 +364,5 @@ def _progress(state: RunState, saved: Checkpoint | None) -> dict[str, Any]:
         "default_checkpoint": state.default_checkpoint(),
         "worst_classes": state.worst_classes,
         "clock": state.clock,
+        "goodput": state.goodput,
     }
-
-
-def _claim_folder(cluster: Cluster, folder: RunFolder, replicate: bool, cleanup: ExitStack) -> RunLock | None:
-    """Locks the run folder on rank 0, and returns this rank's lock, if any.
-
-    With `replicate`, one rank also takes a lock on each other host that does not share rank 0's folder."""
-    lock = folder.claim() if cluster.rank == 0 else None
-    token = cluster.broadcast(lock and lock.token)
-    # An object store needs no copies, since every host can reach it.
-    replicate = replicate and folder.address == folder.path
-    if replicate and cluster.rank > 0 and cluster.local_rank == 0 and lock_token(folder.path) != token:
-        try:
-            lock = folder.claim()
-        except InputError as error:
-            warn(f"{cluster.host} keeps no copy of the checkpoints: {error}")
-    if lock:
-        cleanup.callback(lock.release)
-        cleanup.callback(folder.hand_over)
-    return lock

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from hvdtrain.errors import InputError
 from hvdtrain.input.randomness import ORDER_VERSION
@@ -19,7 +20,7 @@ from hvdtrain.strategy.table import Evaluation, Table
 from hvdtrain.strategy.user_code import note_named_by_user
 from hvdtrain.tasks.distillation import Distillation
 from hvdtrain.tasks.user_parts import Fingerprints
-from hvdtrain.training.agreement import check_ranks_agree
+from hvdtrain.training.agreement import check_ranks_agree, differences, job_facts
 from hvdtrain.training.announcements import describe_start
 from hvdtrain.training.building import build_replica
 from hvdtrain.training.checkpointing import newest_checkpoint
@@ -27,7 +28,7 @@ from hvdtrain.training.data_access import open_data
 from hvdtrain.training.frozen_features import with_frozen_features
 from hvdtrain.training.initial_model import settle_model
 from hvdtrain.training.precise_bn import PreciseBN
-from hvdtrain.training.replica import Replica
+from hvdtrain.training.replica import PhaseExecution, Replica
 from hvdtrain.training.session import Session
 from hvdtrain.training.stopping import Goals
 from hvdtrain.training.warm_up import warm_up
@@ -43,6 +44,7 @@ def start_up(table: Table, session: Session) -> tuple[Replica, PreciseBN, RunSta
     cluster = session.cluster
     options = session.options
     earlier = session.earlier_run
+    session.has_diverged = cluster.any_rank(earlier and earlier.read_summary().get("diverged"))
 
     # Find the checkpoint to resume from, if any, and complete the table.
     resumed = newest_checkpoint(cluster, earlier)
@@ -89,6 +91,31 @@ def start_up(table: Table, session: Session) -> tuple[Replica, PreciseBN, RunSta
     # memory.
     state.splits = replica.parts_per_slice
     return replica, PreciseBN(replica, resumed.tensors if resumed else None), state
+
+
+def prepare_to_join(session: Session, brief: dict[str, Any], step: int) -> tuple[Replica, RunState]:
+    """Builds and compiles a replica alone, for a job that is at about `step`. It gets its tensors when it joins."""
+    cluster = session.cluster
+    options = session.options
+    state = TypeAdapter(RunState).validate_python(brief["state"] | {"step": step})
+    table = stored_table(state.table)
+    note_named_by_user(name for _, name in table.user_code())  # rank 0 has checked them
+    job = open_data(table, options, cluster, session.stop, step)
+    if listed := differences(job_facts(cluster, job, options), brief["facts"]):
+        raise InputError(f"it differs from the job: {listed}.")
+    without_tensors = Checkpoint(state, {}, "")
+    with cluster.pulse.doing("compiling", slow=True):
+        replica, fingerprints = build_replica(job, cluster, options, without_tensors)
+        _model_identity(replica, without_tensors, session.folder.address)
+        _teacher_identity(replica, without_tensors)
+        _code_identity(table, fingerprints, without_tensors, has_diverged=False)
+        phases = tuple(map(PhaseExecution, replica.parts_per_slice, brief["overlaps"]))
+        wanted = replace(replica, phases=phases, evaluation_batch_size=brief["evaluation_batch_size"])
+        replica = warm_up(wanted, step, lambda message: None)
+    if (replica.phases, replica.evaluation_batch_size) != (phases, wanted.evaluation_batch_size):
+        raise InputError("it runs out of memory where the other ranks do not.")
+    session.prepare_to_join(state, job.plan)
+    return replica, state
 
 
 def _model_identity(replica: Replica, resumed: Checkpoint | None, log_dir: Path) -> _Identities:

@@ -1,6 +1,7 @@
 """Decides when a run ends: from the goals that all ranks share, or from this rank's requests to stop."""
 
 import os
+import signal
 from typing import NamedTuple
 
 from hvdtrain.errors import EXIT_DONE, EXIT_STOPPED, HvdtrainError, InputError
@@ -54,18 +55,21 @@ class StoppedEarly(HvdtrainError):
 
 
 class StopRequests:
-    def __init__(self, clock: Clock, time_limit: float | None, folder: RunFolder | None = None) -> None:
-        """If `folder` is given, a stop file in it also requests a stop."""
+    def __init__(self, clock: Clock, time_limit: float | None, obeys_term: bool = True) -> None:
         self.reason: str | None = None
         self._clock = clock
         self._time_limit = time_limit
+        self._ignored = None if obeys_term else signal.SIGTERM
+        self._folder: RunFolder | None = None
+
+    def watch(self, folder: RunFolder) -> None:
+        """From now on, a stop file in the folder also requests a stop."""
         self._folder = folder
-        if folder:
-            with folder.writing(folder.obeyed_stop_file):
-                folder.obeyed_stop_file.unlink(missing_ok=True)
+        with folder.writing(folder.obeyed_stop_file):
+            folder.obeyed_stop_file.unlink(missing_ok=True)
 
     def wanted(self) -> bool:
-        self.reason = self.reason or received_signal()
+        self.reason = self.reason or received_signal(apart_from=self._ignored)
         if self.reason is None and self._time_limit is not None and self._clock.this_start >= self._time_limit:
             self.reason = "the time limit"
         if self.reason is None and self._folder and os.access(self._folder.stop_file, os.F_OK):

@@ -162,7 +162,7 @@ def _sample_of(micro_batches: list[MicroBatchRange]) -> list[MicroBatchRange]:
 
     At least two are kept if there are several, because the second runs while the first one's sums are still in
     memory."""
-    by_size = {micro_batch.size: micro_batch for micro_batch in micro_batches[1:]}
+    by_size = {(it.size, it.cut_from): it for it in micro_batches[1:]}
     return micro_batches[:1] + list(by_size.values())
 
 

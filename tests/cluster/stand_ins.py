@@ -92,7 +92,7 @@ def meet(messages, rank, size, job, fault=None, measuring=lambda name: nullconte
             check_ranks_agree(cluster, job, TrainOptions(max_steps=1 if fault == "flag" else None))
         with measuring("checkpoint"):
             weights = {"model/w": np.full(8, fault == "weights", np.float32)}
-            Saver(cluster, None).save(RunState(0, {}, {}, {}, 1, []), weights, "")
+            Saver(cluster).save(RunState(0, {}, {}, {}, 1, []), weights, "")
         own = np.arange(rank, IMAGES, size)
         with measuring("evaluation"):
             results = gather_results(cluster, [(own, own % 1000, np.zeros((len(own), 4), np.float32))])

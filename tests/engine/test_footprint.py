@@ -29,7 +29,7 @@ print(json.dumps(sizes))
 def test_the_fp16_step_has_no_fp32_convolution_and_transposes_no_activation(tiny_data):
     replica = replica_for(jobs.small_table(model="resnet18", precision="fp16", xla=True), tiny_data)
     arrays = np.zeros((8, 64, 64, 3), np.uint8), np.zeros(8, np.int64), np.int64(0), np.float32(Mix())
-    batch = MicroBatch(*map(tf.constant, (*arrays, np.float32(Hyperparameters(0, 0, 0, 0, 0, 0, 8)))))
+    batch = MicroBatch(*map(tf.constant, (*arrays, np.float32(Hyperparameters(0, 0, 0, 0, 0, 0, 8)), np.arange(8))))
     learner = replica.learner
 
     @tf.function(jit_compile=True, autograph=False)

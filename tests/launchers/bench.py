@@ -40,6 +40,7 @@ class Bench:
             "PYTHONPATH": str(Path(__file__).with_name("brakes")),
             "HVDTRAIN_TEST_BRAKES": str(self.folder),
         }
+        self.is_quiet = False
         self._jobs = []
 
     def start(self, *words, machine=None, **variables):
@@ -64,7 +65,8 @@ class Bench:
         self.kill_all()
         for job in self._jobs:
             job.process.wait()
-            print(job.output)  # pytest shows it if the test failed
+            if not self.is_quiet:
+                print(job.output)  # pytest shows it if the test failed
 
 
 class Job:

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 SSH_PORT = 2222
-ADDRESSES = {"node-a": "10.77.0.1", "node-b": "10.77.0.2"}
+ADDRESSES = {f"node-{letter}": f"10.77.0.{number}" for number, letter in enumerate("abcde", 1)}
 _PATIENCE_SECONDS = 240
 
 
@@ -81,15 +81,19 @@ class Machine:
         self.run("mount", "--bind", own, path)
         return own
 
+    def own(self, processes):
+        """Those of the processes that are alive on this machine."""
+        namespace = Path(f"/proc/{self.pid}/ns/pid").readlink()
+        found = []
+        for process in processes:
+            with suppress(OSError, psutil.Error):
+                is_here = Path(f"/proc/{process.pid}/ns/pid").readlink() == namespace
+                found += [process] if is_here and process.status() != psutil.STATUS_ZOMBIE else []
+        return found
+
     def programs(self):
         """The names of its processes, without a version as in `python3.11`."""
-        own = Path(f"/proc/{self.pid}/ns/pid").readlink()
-        names = []
-        for process in psutil.process_iter():
-            with suppress(OSError, psutil.Error):
-                if Path(f"/proc/{process.pid}/ns/pid").readlink() == own and process.status() != psutil.STATUS_ZOMBIE:
-                    names.append(process.name().rstrip("0123456789."))
-        return names
+        return [it.info["name"].rstrip("0123456789.") for it in self.own(psutil.process_iter(["name"]))]
 
     def kill(self):
         with suppress(psutil.NoSuchProcess):
@@ -98,9 +102,9 @@ class Machine:
 
 
 class Network:
-    """node-a and node-b on one switch. Their ssh trusts exactly their own host key."""
+    """node-a, node-b and so on, on one switch. Their ssh trusts exactly their own host key."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, hosts=2):
         self._folder = folder
         for key in ("host_key", "user_key"):
             subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
@@ -109,7 +113,8 @@ class Network:
         self._switch = Machine("switch", folder)
         self._switch.shell("ip link add lan type bridge; ip link set lan up")
         self._machines = [self._switch]
-        self.a, self.b = map(self._boot, ADDRESSES)
+        self.hosts = [self._boot(name) for name in list(ADDRESSES)[:hosts]]
+        self.a, self.b, *_ = self.hosts
 
     def plug_in_server(self):
         """A third machine that both reach, and its address."""
@@ -119,6 +124,9 @@ class Network:
     def unplug(self, machine):
         """Its peers get no word of it, as when a host loses power."""
         self._switch.run("ip", "link", "set", machine.name, "down")
+
+    def plug_in(self, machine):
+        self._switch.run("ip", "link", "set", machine.name, "up")
 
     def close(self):
         for machine in self._machines:

@@ -200,7 +200,7 @@ def test_a_task_that_srun_started_becomes_a_rank(capsys, monkeypatch):
     [
         ("-np 9 -H a:4,b:4", "asks for 9 ranks, and the hosts have 8 slots"),
         ("-np 0", "at least 1"),
-        ("--min_np 2", "needs hosts to choose from"),
+        ("--min_np 2 --mpi", "MPI cannot go on without a rank"),
         ("-H a:4 -np 2 --min_np 3", "more than -np 2"),
         ("--hostfile nowhere", "nowhere: cannot be read"),
         ("--time 10", "Add --slurm"),

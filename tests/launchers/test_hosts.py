@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hvdtrain.errors import InputError
-from hvdtrain.launchers.gloo_host import rank_variables
 from hvdtrain.launchers.hosts import assign_ranks, discover_hosts, parse_hosts, rank_count, read_hostfile
+from hvdtrain.launchers.rendezvous import rank_variables
 
 CLEAN = "gpu-1.lab slots=4\n10.0.0.2 slots=2\n"
 
@@ -84,5 +84,5 @@ def test_gloo_ranks_are_numbered_as_horovodrun_numbers_them(slots):
     theirs = pytest.importorskip("horovod.runner.common.util.hosts")
     hosts = assign_ranks({f"host{index}": count for index, count in enumerate(slots)}, {}, None)
     expected = theirs.get_host_assignments(theirs.parse_hosts(",".join(map(str, hosts))), rank_count(hosts))
-    ours = [rank_variables(slots, index, local) for index, count in enumerate(slots) for local in range(count)]
+    ours = rank_variables([index for index, count in enumerate(slots) for _ in range(count)])
     assert ours == [{f"HOROVOD_{key.upper()}": str(value) for key, value in vars(slot).items()} for slot in expected]

@@ -70,9 +70,25 @@ def test_a_users_text_stays_text(cli, text):
     assert job["spec"]["mpiReplicaSpecs"]["Launcher"]["template"]["spec"]["nodeSelector"] == {"pool": text}
 
 
+def test_a_spot_pool_and_a_queue_reach_every_pod(cli):
+    spot = ["--toleration", "cloud.google.com/gke-spot=true:NoSchedule", "--toleration", "spot"]
+    job = manifest_of(cli, "--nodes", 2, "--min_np", 8, *spot, "--label", "kueue.x-k8s.io/queue-name=1", *IN_A_BUCKET)
+    assert job["metadata"]["labels"] == {"kueue.x-k8s.io/queue-name": "1"}
+    assert {"--min_np=8"} <= set(container_of(job, "Launcher")["command"])
+    for replica in job["spec"]["mpiReplicaSpecs"].values():
+        assert replica["template"]["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "1"
+        assert replica["template"]["spec"]["tolerations"][1:] == [
+            {"key": "cloud.google.com/gke-spot", "operator": "Equal", "value": "true", "effect": "NoSchedule"},
+            {"key": "spot", "operator": "Exists"},
+        ]
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
+        (["--toleration", "spot:Never", *IN_A_BUCKET], "write KEY or KEY=VALUE"),
+        (["--label", "team=a b", *IN_A_BUCKET], "write NAME=VALUE"),
+        (["--min_np", 9, *IN_A_BUCKET], "more than the job's 8 ranks"),
         (["--nodes", 2, "-np", 3, *IN_A_BUCKET], "cannot be shared evenly"),
         (["-x", "HOME", *IN_A_BUCKET], "for all to read"),
         (["--volume", "data", *IN_A_BUCKET], "write CLAIM:/PATH"),

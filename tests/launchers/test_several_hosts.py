@@ -50,17 +50,14 @@ def test_plain_launchers_train_on_two_hosts(network, bench, runs, straight_run, 
     assert outcome(runs[0]) == outcome(straight_run)
 
 
-@pytest.mark.parametrize(("back_end", "silently"), [([], True), (["--gloo"], False)], ids=["mpi", "gloo"])
-def test_the_job_finishes_on_the_host_that_is_left(network, bench, runs, straight_run, back_end, silently):
+def test_the_host_that_is_left_finishes_the_job_in_its_own_folder(network, bench, runs, straight_run):
     bench.slow_steps.touch()
-    job = bench.launch(*BOTH, *back_end, "--min_np", "1", train=["--hang_timeout", "15"], machine=network.a)
+    job = bench.launch("-H", "node-b:1,node-a:1", *PORT, "--min_np", "1", "--restarts", "0", machine=network.a)
     job.wait_for_checkpoint(runs[0])
-    if silently:
-        network.unplug(network.b)
     network.b.kill()
     bench.slow_steps.unlink()
     assert job.finish() == 0
-    assert "going on without node-b" in job.output
+    assert "Going on at step" in job.output
     assert (summary(runs[0])["status"], summary(runs[0])["world_size"]) == ("done", 1)
     assert samples(runs[0]) == samples(straight_run)
     assert job.output.count("steps@0 ") == 1

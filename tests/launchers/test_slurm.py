@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from hvdtrain.cli import main
+from hvdtrain.cluster.seats import SEAT
 from hvdtrain.launchers.slurm import allocated_ranks, limit_seconds
-from tests.launchers.bench import AWKWARD_NAME, HVDTRAIN, STEPS, newest_step, outcome, summary
+from tests.launchers.bench import AWKWARD_NAME, HVDTRAIN, STEPS, newest_step, outcome, samples, summary
 from tests.launchers.machines import Network, Slurm, require, wait_until
 
 
@@ -60,11 +61,28 @@ def test_a_job_near_its_time_limit_saves_is_requeued_and_ends_with_the_same_weig
 
 @pytest.mark.ranks
 @pytest.mark.slow
-def test_a_cancelled_job_saves_and_stays_cancelled(slurm, bench):
-    number, _ = submit(slurm, bench)
+@pytest.mark.parametrize("flags", [[], ["--nodes", "2", "--min_np", "1"]], ids=["srun", "min_np"])
+def test_a_cancelled_job_saves_and_stays_cancelled(slurm, bench, flags):
+    number, _ = submit(slurm, bench, *flags)
     slurm.machine.run("scancel", number)
     assert settled_state(slurm, number) == "CANCELLED"
     assert summary(bench.run)["status"] == "stopped"
+
+
+@pytest.mark.ranks
+@pytest.mark.slow
+def test_with_min_np_a_job_outlives_a_rank_and_a_node(slurm, bench, straight_run):
+    number, log = submit(slurm, bench, "--nodes", "2", "--min_np", "1", "--restarts", "0")
+    slurm.machine.own(bench.processes(SEAT))[0].kill()
+    wait_until(lambda: "on 2 rank(s)." in log.read_text(), "the replacement")
+    slurm.machine.run("scontrol", "update", "NodeName=node-b", "State=DOWN", "Reason=test")
+    wait_until(lambda: log.read_text().count("on 1 rank(s).") == 2, "the job to go on without node-b")
+    bench.slow_steps.unlink()
+    state = settled_state(slurm, number)
+    slurm.machine.run("scontrol", "update", "NodeName=node-b", "State=RESUME")
+    assert state == "COMPLETED", log.read_text()
+    assert samples(bench.run) == samples(straight_run)
+    assert log.read_text().count("Starting") == 1
 
 
 @pytest.mark.ranks

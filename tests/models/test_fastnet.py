@@ -1,5 +1,6 @@
 """The whitening stem and the identity initialisation."""
 
+import keras
 import numpy as np
 import pytest
 
@@ -51,3 +52,13 @@ def test_any_image_size_and_a_thousand_classes(size):
 
 def test_muon_takes_neither_the_stem_nor_the_head():
     assert hidden_kernels(fastnet(10, widths=[8])) == {"stage1_block1_conv/kernel", "stage1_block2_conv/kernel"}
+
+
+@pytest.mark.parametrize(("name", "side"), [("resnet18", 2), ("resnet8", 16)])
+def test_a_resnet_with_the_whitening_stem_keeps_its_stride(name, side):
+    options = {"whitening": True, "zero_init_residual": False, "width": 4}
+    model = build_model(ModelSpec(name, ("a", "b"), options=options))
+    features = keras.Model(model.inputs[0], model.get_layer("pool").input)(np.zeros((1, 64, 64, 3)))
+    assert features.shape[1:3] == (side, side)
+    assert not model.get_layer("stem_whitening").trainable
+    assert np.all(model.get_layer("stage1_block1_bn2").gamma.numpy() == 1)

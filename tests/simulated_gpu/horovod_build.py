@@ -4,6 +4,7 @@ It calls the compiler itself, without optimising, because Horovod's own build ne
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sysconfig
@@ -16,8 +17,9 @@ from hvdtrain.install.build import fetch_source
 from tests.simulated_gpu import build
 
 # Other back ends, and a file that others include.
-_LEFT_OUT = ("/gloo", "/ccl_", "/ddl_", "/hip_", "/nvtx_", "/gpu_context_impl")
-_DEFINITIONS = ["HAVE_MPI=1", "HAVE_GPU=1", "HAVE_CUDA=1", "HAVE_NCCL=1", "EIGEN_MPL2_ONLY=1"]
+_LEFT_OUT = ("/ccl_", "/ddl_", "/hip_", "/nvtx_", "/gpu_context_impl")
+_LEFT_OUT_OF_GLOO = ("cuda_", "win", "redis_", "file_")
+_DEFINITIONS = ["HAVE_MPI=1", "HAVE_GLOO=1", "HAVE_GPU=1", "HAVE_CUDA=1", "HAVE_NCCL=1", "EIGEN_MPL2_ONLY=1"]
 _DEFINITIONS += [
     f"HOROVOD_GPU_{name}='N'" for name in ("ALLREDUCE", "ALLGATHER", "BROADCAST", "ALLTOALL", "REDUCESCATTER")
 ]
@@ -37,8 +39,17 @@ def environment(card="h100", gpus=2):
     """Returns `build.environment`, with this Horovod ahead of the installed one."""
     variables = build.environment(card, gpus)
     mpi = subprocess.run(["mpicxx", "-show"], capture_output=True, text=True, check=True).stdout
-    folder = build.built_once("horovod", [source.PATCHES, mpi, sysconfig.get_config_var("SOABI")], _build)
+    folder = build.built_once("horovod", [source.PATCHES, _DEFINITIONS, mpi, sysconfig.get_config_var("SOABI")], _build)
     return variables | {"PYTHONPATH": os.pathsep.join([str(folder), variables["PYTHONPATH"]])}
+
+
+def _gloo_sources(gloo):
+    config = re.sub(r"@\w+@", "0", (gloo / "config.h.in").read_text())
+    used = ("GLOO_USE_MPI", "GLOO_HAVE_TRANSPORT_TCP")
+    config = re.sub(r"#cmakedefine01 (\w+)", lambda it: f"#define {it[1]} {int(it[1] in used)}", config)
+    (gloo / "config.h").write_text(config)
+    folders = (".", "common", "mpi", "rendezvous", "transport", "transport/tcp")
+    return [it for name in folders for it in (gloo / name).glob("*.cc") if not it.name.startswith(_LEFT_OUT_OF_GLOO)]
 
 
 def _build(folder):
@@ -52,6 +63,7 @@ def _build(folder):
         headers = [build.TENSORFLOW / "include", build.CUDA_HEADERS, build.NCCL_HEADERS, tree]
         headers += [*tree.glob("third_party/boost/*/include"), tree / "third_party/lbfgs/include"]
         headers += [tree / "third_party/flatbuffers/include", build.CUDA_HEADERS.parent / "libcudacxx/include"]
+        headers += [tree / "third_party/gloo", tree / "third_party/HTTPRequest/include"]
         flags = ["-std=c++17", "-w", "-pthread", "-mf16c", "-mavx", "-include", "cstdint", "-include", "stdexcept"]
         flags += [*(f"-D{it}" for it in _DEFINITIONS), *(f"-I{it}" for it in headers)]
 
@@ -65,6 +77,7 @@ def _build(folder):
             tree / f"horovod/tensorflow/mpi_lib{sysconfig.get_config_var('EXT_SUFFIX')}",
             *flags,
             scratch / "common.cc",
+            *_gloo_sources(tree / "third_party/gloo/gloo"),
             tree / "horovod/tensorflow/mpi_ops.cc",
             f"-Wl,--version-script={tree / 'horovod.lds'},-Bsymbolic-functions,--no-as-needed",
             *libraries,

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from hvdtrain.datasets.prepare.pipeline import prepare
-from tests.jobs import Job, small_table, summary, train, write_pictures
+from tests.jobs import Job, small_table, summary, train, write_pictures, write_table
 from tests.models.tiny import TINY
 from tests.simulated_gpu import build, horovod_build
 from tests.simulated_gpu.probe import MAX_STEPS, STEPS, report_of
@@ -84,6 +84,20 @@ def test_two_ranks_overlap_nccl_with_the_backward_pass(tiny_data, tmp_path):
     assert steps["allreduces_with_own_stage"] == steps["allreduces"] - STEPS  # all but the tallies
     assert steps.get("blocking_copies", 0) == 0
     assert "contexts_on_gpu_1" not in report["total"]  # which would take memory from the other rank
+
+
+def test_a_shrink_and_a_join_go_through_nccl(tiny_data, tmp_path):
+    table = write_table(tmp_path, one_phase(epochs=10_000, ranks=2, model="resnet8") | {"eval": {"batch_size": 16}})
+    flags = ["--strategy", table, "--data_dir", tiny_data, "--log_dir", tmp_path / "run", "--display_every", 10]
+    env = horovod_build.environment("h100", 2) | QUICK | {"HVDTRAIN_CACHE": str(tmp_path / "cache")}
+    job = Job(["launch", "-np", 2, "--min_np", 1, "--restarts", 0, "--", *flags], env=env)
+    job.wait_for("steps@20 ")
+    next(it for it in job.processes() if it.environ().get("HOROVOD_RANK") == "0").kill()
+    job.wait_for(lambda: "Log @train" in job.output.partition("Going on")[2].partition("on 2 rank(s).")[2])
+    job.process.terminate()
+    job.finish(75)
+    assert "on 1 rank(s)." in job.output and "has no NCCL" not in job.output
+    assert (summary(tmp_path / "run")["world_size"], summary(tmp_path / "run")["goodput"]["interruptions"]) == (2, 1)
 
 
 def test_an_nccl_error_ends_the_job(tiny_data, tmp_path):

@@ -3,13 +3,13 @@ import json
 import math
 
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import hvdtrain
 from hvdtrain.strategy.changes import changes_to_the_past
 from hvdtrain.strategy.loading import load_table, shipped_tables, stored_table
-from hvdtrain.strategy.micro_batches import micro_batches_of_rank, parts_per_slice
+from hvdtrain.strategy.micro_batches import micro_batches_of_rank, parts_per_slice, positions_of, step_time
 from hvdtrain.strategy.overrides import Overrides, override, settle_ranks
 from hvdtrain.strategy.plan import Plan
 
@@ -77,14 +77,25 @@ def test_no_position_is_used_twice_in_an_epoch(lengths, images):
     assert plan.evaluation_count() == sum(map(plan.evaluates_after, range(plan.total_steps + 1)))
 
 
-@given(st.integers(1, 20), st.integers(1, 8), st.integers(1, 20))
-def test_ranks_divide_the_global_batch_exactly(batch_size, slices, running):
+@settings(max_examples=300)
+@given(st.integers(1, 40), st.integers(1, 8), st.integers(1, 20), st.integers(1, 3), st.sampled_from([None, 1, 2, 8]))
+def test_ranks_divide_the_global_batch_exactly(batch_size, slices, running, earlier, grain):
     assume(math.ceil(running / slices) <= batch_size)
-    (split,) = parts_per_slice(plan_of({"batch_size": batch_size}, ranks=slices, images=1000), running)
-    shares = [micro_batches_of_rank(batch_size, slices, split, rank, running) for rank in range(running)]
-    covered = sorted(piece.offset + n for share in shares for piece in share for n in range(piece.size))
-    assert all(shares)
-    assert covered == list(range(batch_size * slices))
+    (split,) = parts_per_slice(
+        plan_of({"batch_size": batch_size}, ranks=slices, images=1000), running, [earlier], grain
+    )
+    shares = [micro_batches_of_rank(batch_size, slices, split, rank, running, grain) for rank in range(running)]
+    assert sorted(it for share in shares for it in positions_of(share)) == list(range(batch_size * slices))
+    for piece in (it for share in shares for it in share if it.cut_from):
+        assert piece.size >= grain
+        if grain > 1:  # mixup's partners stay together
+            assert set(piece.rows + piece.rows[::-1]) == {piece.cut_from - 1}
+
+
+@given(st.integers(128, 1024), st.integers(1, 64), st.integers(1, 64), st.sampled_from([1, 2, 8]))
+def test_any_count_of_ranks_is_within_a_tenth_of_an_even_share(batch_size, slices, running, grain):
+    running = min(running, slices)
+    assert step_time(batch_size, slices, running, grain) <= 1.1 * slices / running
 
 
 def test_a_split_is_kept_on_fewer_ranks():

@@ -27,7 +27,9 @@ def loss_of(labels=LABELS, mixup_lambda=1.0, weights=None, teachers=None, logits
     table = stored_table(small_table(**keys))
     task = Classification(labels.ndim == 2, table.loss, weights, table.target_threshold, table.focal_gamma)
     hyperparameters = Hyperparameters(0, 0, 0, table.label_smoothing, 0, 0, len(labels))
-    batch = MicroBatch(None, tf.constant(labels), None, np.float32(Mix(mixup_lambda)), np.float32(hyperparameters))
+    batch = MicroBatch(
+        None, tf.constant(labels), None, np.float32(Mix(mixup_lambda)), np.float32(hyperparameters), None
+    )
     if teachers is None:
         return task.loss(tf.convert_to_tensor(logits), batch)
     spec = ModelSpec("tests.user_models:small", tuple("abcde"))

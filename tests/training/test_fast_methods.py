@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import hvdtrain
-from hvdtrain.engine.batch import Hyperparameters
+from hvdtrain.engine.batch import Hyperparameters, MicroBatch
 from hvdtrain.engine.dropout import ScheduledDropout
 from hvdtrain.input.training_batches import step_inputs
 from hvdtrain.models.registry import build_model
@@ -79,7 +79,7 @@ def test_patch_dropout_keeps_other_tokens_of_each_image_and_only_in_training():
     dropout.install_patch_dropout(model)
     layer = model.get_layer(PATCH_DROPOUT)
     tokens = np.tile(np.arange(20, dtype=np.float32)[:, None], (200, 1, 16))
-    with dropout.at(tf.constant(5, tf.int64), Hyperparameters(*[0.0] * 7), patch_dropout=0.75):
+    with dropout.at(MicroBatch(tokens, None, tf.constant(5, tf.int64), None, None, tf.range(200)), patch_dropout=0.75):
         kept = layer(tokens, training=True).numpy()[..., 0].astype(int)
         np.testing.assert_array_equal(layer(tokens, training=False), tokens)
     assert {len(set(row)) for row in kept} == {5}

@@ -24,19 +24,19 @@ from hvdtrain.atomic import write_atomically
 from hvdtrain.cli import kubernetes, where
 from hvdtrain.cli.commands.train import parse_options
 from hvdtrain.cli.flags import add_flags, options_from
-from hvdtrain.cli.launch_options import KubernetesOptions, LaunchOptions
+from hvdtrain.cli.launch_options import KubernetesOptions, LaunchOptions, recovery_flags
 from hvdtrain.cluster.environment import Placement, placement
 from hvdtrain.errors import EXIT_DONE, EXIT_STOPPED, InputError
 from hvdtrain.flags import flags_of
 from hvdtrain.install.gpus import nvidia_gpu_count
 from hvdtrain.launchers import sagemaker, slurm
-from hvdtrain.launchers.commands import Transport
-from hvdtrain.launchers.hosts import Host, all_local, describe, is_local, rank_count
+from hvdtrain.launchers.commands import Transport, horovod_lacks_gloo
+from hvdtrain.launchers.hosts import all_local, describe, is_local, rank_count
 from hvdtrain.launchers.kubernetes import manifest
 from hvdtrain.launchers.remote import python_module
 from hvdtrain.launchers.roster import Roster
 from hvdtrain.launchers.sagemaker_mirror import LEAST_CHECKPOINTS
-from hvdtrain.launchers.supervisor import Policy, exiting_on_stop_signals, supervise
+from hvdtrain.launchers.supervisor import Job, Policy, exiting_on_stop_signals, supervise
 from hvdtrain.runs import preflight
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.options import TrainOptions
@@ -80,26 +80,29 @@ def run(typed: argparse.Namespace) -> int:
 
 
 def _start(args: LaunchOptions, options: TrainOptions, transport: Transport) -> int:
-    use_srun = where.uses_srun(args)
-    if use_srun:
+    in_slurm = where.uses_srun(args)
+    if in_slurm:
         args = replace(args, np=args.np or slurm.allocated_ranks())
+    if args.min_np:
+        if horovod_lacks_gloo():
+            raise InputError("--min_np needs a Horovod with Gloo. Run `hvdtrain setup --rebuild` on each host.")
+        transport = replace(
+            transport, gloo=True, min_ranks=args.min_np, ssh=slurm.Srun() if in_slurm else transport.ssh
+        )
+    use_srun = in_slurm and not args.min_np
+    list_hosts = slurm.allocated_hosts if in_slurm and args.min_np else lambda: where.list_hosts(args)
     survey = where.surveyor(transport, ["--strategy", options.strategy, *args.flags] if where.names_hosts(args) else [])
     use_gpus = options.device != "cpu" and not options.share_gpu
-    roster = Roster(lambda: where.list_hosts(args), survey, args.np, args.min_np, use_gpus)
+    roster = Roster(list_hosts, survey, args.np, args.min_np, use_gpus)
     hosts = roster.guess() if args.dry_run else roster.choose()
     log_dir = preflight.log_dir_of(options, rank_count(hosts))
     name = options.clear_once or secrets.token_hex(4)
     program = _program(args.flags, log_dir) + _clear_once(options, name)
     program += ["--replicate_checkpoints"] if args.min_np else []
-
-    def command(hosts: list[Host]) -> list[str]:
-        if use_srun:
-            return slurm.srun_command(transport, rank_count(hosts), program)
-        return transport.command(hosts, program)
-
+    job = Job(program, transport, use_srun)
     if args.dry_run:
         assignments = [entry for entry in args.export if "=" in entry]
-        print(shlex.join([*(["env", *assignments] if assignments else []), *command(hosts)]))
+        print(shlex.join([*(["env", *assignments] if assignments else []), *job.command(hosts)]))
         return EXIT_DONE
     if is_local(hosts[0].name):  # only rank 0 has to see the run folder
         preflight.check(options, rank_count(hosts))
@@ -107,7 +110,7 @@ def _start(args: LaunchOptions, options: TrainOptions, transport: Transport) -> 
         os.environ[LOG_STYLE] = "columns"  # the ranks cannot tell whether their output goes to a terminal
     say(f"Starting {f'{args.np} ranks with srun' if use_srun else describe(hosts)}")
     restarts = _RESTARTS_WITH_MIN_NP if args.restarts is None and args.min_np else args.restarts or 0
-    code = supervise(command, hosts, roster, Policy(restarts, args.grace, args.host_poll, args.host_wait))
+    code = supervise(job, hosts, roster, Policy(restarts, args.grace, args.host_poll, args.host_wait))
     if code == EXIT_STOPPED and options.clear_log and all_local(hosts) and not RunFolder(log_dir).was_cleared_for(name):
         say("Stopped before --clear_log had acted. The same command starts the run.")
     elif code == EXIT_STOPPED:
@@ -119,14 +122,19 @@ def _submit(args: LaunchOptions, options: TrainOptions, transport: Transport) ->
     if args.np is None:
         raise InputError("--slurm needs -np: the number of GPUs to ask for, a task each.")
     gpus = options.device == "gpu" or (options.device != "cpu" and slurm.cluster_has_gpus(args.partition))
-    request = slurm.Request(args.np, gpus, args.grace, args.nodes, args.time, args.partition, args.sbatch)
+    request = slurm.Request(
+        args.np, gpus, args.grace, args.nodes, args.time, args.partition, args.sbatch, bool(args.min_np)
+    )
     variables = transport.step_variables()
     variables |= {entry.partition("=")[0]: entry.partition("=")[2] for entry in args.export if "=" in entry}
     log_dir = preflight.log_dir_of(options, args.np)
     # The script appends the Slurm job ID. That ID alone is not unique, because a rebuilt cluster may reuse it.
     clear_once = _clear_once(options, secrets.token_hex(4))
+    program = _program(args.flags, log_dir)
+    if args.min_np:
+        program = python_module("hvdtrain", "launch", *recovery_flags(args), "--", *_with_log_dir(args.flags, log_dir))
     script = slurm.batch_script(
-        request, variables, _program(args.flags, log_dir), clear_once, args.restarts or 0, log_dir
+        request, variables, program, clear_once, 0 if args.min_np else args.restarts or 0, log_dir
     )
     if args.dry_run:
         print(script, end="")
@@ -243,15 +251,17 @@ def _refuse_contradictions(args: LaunchOptions) -> None:
         if not set(takers) & set(chosen):
             switches = " or ".join(f"--{name.lower()}" for name in takers)
             raise InputError(f"--{flag} describes a {' or '.join(takers)} job. Add {switches}.")
-    if chosen and (where.names_hosts(args) or args.min_np):
-        raise InputError(f"{chosen[0]} chooses the hosts. Leave out hosts and --min_np.")
+    if chosen and where.names_hosts(args):
+        raise InputError(f"{chosen[0]} chooses the hosts. Leave them out.")
     if args.kubernetes and args.ssh_port:
         raise InputError("the pods of an MPIJob have their own sshd. Leave out -p.")
     if args.slurm and args.gloo:
         raise InputError("srun starts the ranks through MPI. Leave out --gloo.")
-    if args.sagemaker and (args.np or args.restarts):
-        raise InputError("--sagemaker takes no -np or --restarts. The hyperparameter ranks_per_host sets ranks.")
-    if args.min_np and not where.names_hosts(args):
-        raise InputError("--min_np needs hosts to choose from: -H, --hostfile or --host_discovery_script.")
+    if args.sagemaker and (args.np or args.min_np or args.restarts):
+        raise InputError(
+            "--sagemaker takes no -np, --min_np or --restarts. The hyperparameter ranks_per_host sets ranks."
+        )
+    if args.min_np and args.mpi:
+        raise InputError("MPI cannot go on without a rank, so --min_np uses Gloo. Leave out --mpi.")
     if args.min_np and args.np and args.min_np > args.np:
         raise InputError(f"--min_np {args.min_np} is more than -np {args.np}, which is the most ranks to use.")

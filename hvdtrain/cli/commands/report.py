@@ -8,7 +8,7 @@ from pathlib import Path
 from hvdtrain.atomic import write_atomically
 from hvdtrain.cli import flags
 from hvdtrain.errors import EXIT_DONE, InputError
-from hvdtrain.flags import OneOf, flag_group, path
+from hvdtrain.flags import OneOf, at_least, flag_group, path
 from hvdtrain.runs.report import AXES, RecordedRun, dawnbench_tsv, report_html
 
 _flag = flag_group(None)
@@ -19,6 +19,7 @@ class ReportOptions:
     runs: Sequence[Path]
     out: Path | None = _flag(None, path, "FILE", "the page to write (default: report.html in the first run's folder)")
     axis: str = _flag("time", OneOf(*AXES), None, "the x-axis that the page shows first (default: {default})")
+    price: float | None = _flag(None, at_least(0.0), "X", "a whole job's price for an hour, to show time as money")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +33,7 @@ def run(typed: argparse.Namespace) -> int:
     page: Path = args.out or args.runs[0] / "report.html"
     if page.is_dir():
         page /= "report.html"
-    files = {page: report_html(runs, args.axis)}
+    files = {page: report_html(runs, args.axis, args.price)}
     for number, recorded in enumerate(runs, 1):
         files[page.with_name(f"{page.stem}-dawnbench{f'-{number}' if len(runs) > 1 else ''}.tsv")] = dawnbench_tsv(
             recorded

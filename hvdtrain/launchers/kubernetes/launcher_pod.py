@@ -6,6 +6,7 @@ replaced, it resumes without using up a retry. If the user stopped the run, the 
 """
 
 import argparse
+import math
 import os
 import socket
 import subprocess
@@ -38,11 +39,13 @@ def run(launch_flags: Sequence[str], host_wait: float) -> int:
     workers = [name for name, _ in others]
     hosts = ",".join(f"{name}:{slots}" for name in [socket.gethostname(), *workers])
     command = python_module("hvdtrain", "launch", "-H", hosts, "-p", str(sshd.PORT), *launch_flags)
+    least = [int(flag.removeprefix("--min_np=")) for flag in launch_flags if flag.startswith("--min_np=")]
+    spare = 1 + len(workers) - math.ceil(least[0] / (slots or 1)) if least else 0  # the workers that may be absent
     for setting in _OPERATORS_SETTINGS:
         os.environ.pop(f"OMPI_MCA_{setting}", None)
     with Orders().from_signals(stop=STOP_SIGNALS, abort=[]) as orders:
         while True:
-            identities = _wait_for_workers(workers, host_wait, orders)
+            identities = _wait_for_workers(workers, spare, host_wait, orders)
             if orders.stop:
                 return EXIT_STOPPED
             with no_leftovers():
@@ -52,17 +55,17 @@ def run(launch_flags: Sequence[str], host_wait: float) -> int:
             if _identities(workers) == identities:
                 say("The run is saved and not finished. The MPIJob ends here, so that Kubernetes does not resume it.")
                 return EXIT_DONE
-            say("A worker is being replaced. The run is saved, and resumes once all workers answer.")
+            say("A worker is being replaced. The run is saved, and resumes once enough workers answer.")
             say("If its status stays Evicted, delete its pod: the operator replaces only a pod that is gone.")
 
 
-def _wait_for_workers(workers: Sequence[str], seconds: float, orders: Orders) -> list[str | Refusal]:
+def _wait_for_workers(workers: Sequence[str], spare: int, seconds: float, orders: Orders) -> list[str | Refusal]:
     deadline = time.monotonic() + seconds
     told = False
     while True:
         answers = _identities(workers)
         absent = [answer.reason for answer in answers if isinstance(answer, Refusal)]
-        if not absent or orders.stop:
+        if len(absent) <= spare or orders.stop:
             return answers
         waiting = f"{len(absent)} of {len(workers)} worker(s), such as {absent[0]}"
         if time.monotonic() > deadline:

@@ -16,6 +16,7 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 from hvdtrain.errors import InputError
 
 GPU = "nvidia.com/gpu"
+_GPU_TOLERATION = {"key": GPU, "operator": "Exists", "effect": "NoSchedule"}
 TABLE_FOLDER = PurePosixPath("/etc/hvdtrain")
 MAX_TABLE_BYTES = 200_000  # a pod's annotations hold 256 KiB in all
 MAX_NAME_LENGTH = 48  # NAME-worker-N and the launcher's pod names must fit in 63 characters
@@ -50,6 +51,8 @@ class Pod:
     resources: Mapping[str, str]
     requests: Mapping[str, str]  # defaults for the resources that `resources` does not name
     node_selector: Mapping[str, str]
+    tolerations: Sequence[Mapping[str, str]]
+    labels: Mapping[str, str]  # the job has them too
     service_account: str | None
     grace: float
     table: tuple[str, str] | None  # the name and text of a file for TABLE_FOLDER
@@ -82,7 +85,7 @@ class MpiJob:
         return {
             "apiVersion": "kubeflow.org/v2beta1",
             "kind": "MPIJob",
-            "metadata": _given(name=self.name, namespace=self.namespace),
+            "metadata": _given(name=self.name, namespace=self.namespace, labels=self.pod.labels),
             "spec": {
                 "slotsPerWorker": self.ranks_per_node,
                 "runLauncherAsWorker": True,
@@ -156,10 +159,10 @@ def _replicas(count: int, restart_policy: str, pod: Pod, module_and_flags: Seque
         terminationGracePeriodSeconds=math.ceil(pod.grace) + _SECONDS_TO_LEAVE,
         serviceAccountName=pod.service_account,
         nodeSelector=pod.node_selector,
-        tolerations=[{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}] if pod.gpus else None,
+        tolerations=[*([_GPU_TOLERATION] if pod.gpus else []), *pod.tolerations],
     )
     annotations = _NO_SIDECAR | ({_TABLE_ANNOTATION: pod.table[1]} if pod.table else {})
-    metadata = {"labels": _NO_SIDECAR, "annotations": annotations}
+    metadata = {"labels": {**_NO_SIDECAR, **pod.labels}, "annotations": annotations}
     return {"replicas": count, "restartPolicy": restart_policy, "template": {"metadata": metadata, "spec": spec}}
 
 

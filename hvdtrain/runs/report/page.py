@@ -12,6 +12,7 @@ import jinja2
 
 from hvdtrain.datasets.imagenet import display_name
 from hvdtrain.runs.charts import colour
+from hvdtrain.runs.goodput import PARTS, describe_slow_rank, describe_time
 from hvdtrain.runs.report.curves import Series, charts, scores_to_show, value_of
 from hvdtrain.runs.report.mistakes import Findings
 from hvdtrain.runs.report.recorded import AXES, RecordedRun
@@ -29,7 +30,7 @@ def dawnbench_tsv(run: RecordedRun) -> str:
     return "\n".join(lines) + "\n"
 
 
-def report_html(runs: Sequence[RecordedRun], axis: str = "time") -> str:
+def report_html(runs: Sequence[RecordedRun], axis: str = "time", price: float | None = None) -> str:
     """Returns the page. It holds the charts against both time and epoch, and shows `axis` first."""
     paths = [run.name for run in runs]
     runs = [replace(run, name=name) for run, name in zip(runs, _short_names(paths), strict=True)]
@@ -48,6 +49,9 @@ def report_html(runs: Sequence[RecordedRun], axis: str = "time") -> str:
             ],
             overview=[_overview_row(run, scores) for run in runs],
             warnings=[_warning(run) for run in runs],
+            time_titles=[title.capitalize() for title in PARTS.values()],
+            goodput={number: row for number, run in enumerate(runs) if (row := _goodput_row(run, price))},
+            price=price,
             differences=list(settings_that_differ(runs)),
             axis=axis,
             charts={it: list(filter(None, charts(runs, it))) for it in AXES},
@@ -96,6 +100,13 @@ def _overview_row(run: RecordedRun, scores: Sequence[Series]) -> dict[str, Any]:
     }
 
 
+def _goodput_row(run: RecordedRun, price: float | None) -> list[object]:
+    if not (accounts := run.summary.get("goodput")):
+        return []
+    times = [accounts["seconds"], *(accounts["parts"][part] for part in PARTS)]
+    return [_percent(accounts["fraction"]), accounts["interruptions"], *(describe_time(it, price) for it in times)]
+
+
 def _warning(run: RecordedRun) -> str | None:
     """Returns the warning that follows the run's name, or None if nothing is wrong with the run."""
     if run.summary["status"] in ("failed", "stalled"):
@@ -103,4 +114,4 @@ def _warning(run: RecordedRun) -> str | None:
     if only := run.summary.get("only_answer"):
         learned = "only learned the majority class" if only["is_majority"] else "not learned to tell classes apart"
         return f" has {learned}: it answers {only['name']!r} for {only['share']:.1%} of the images."
-    return None
+    return f": {describe_slow_rank(slow)}" if (slow := run.summary.get("slow_rank")) else None
