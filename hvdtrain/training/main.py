@@ -55,7 +55,6 @@ def train(options: TrainOptions, callback: Callback | None = None) -> tuple[dict
             outcome = Recovery(replica, state, session, member).run(None)
         else:
             session.claim()
-            session.lead()
             replica, batch_norm, state = start_up(table, session)
             if member:
                 outcome = Recovery(replica, state, session, member).run(batch_norm)

@@ -1,4 +1,4 @@
-"""Manages a rank's use of the run folder: the lock, heartbeat, logs, checkpoints and summary."""
+"""Manages a rank's use of the run folder: the heartbeat, logs, checkpoints and summary."""
 
 import math
 import os
@@ -12,8 +12,8 @@ import tensorflow as tf
 from hvdtrain.cluster.connect import Cluster
 from hvdtrain.cluster.membership import Member
 from hvdtrain.cluster.monitor import Verdict
-from hvdtrain.cluster.seats import Place, has_departed
-from hvdtrain.errors import ERROR_PREFIX, EXIT_STOPPED, HvdtrainError, InputError
+from hvdtrain.cluster.seats import Place
+from hvdtrain.errors import ERROR_PREFIX, EXIT_STOPPED, HvdtrainError
 from hvdtrain.metrics.findings import Scores
 from hvdtrain.models.keras_files import Standalone
 from hvdtrain.models.pretrained import from_checkpoint
@@ -21,9 +21,7 @@ from hvdtrain.runs.checkpoint import Checkpoint, RunState
 from hvdtrain.runs.clock import Clock
 from hvdtrain.runs.details import Details, Mistake, write_details
 from hvdtrain.runs.exports import add_export
-from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.goodput import Accounts, Goodput, accounts_of_clock, describe_slow_rank
-from hvdtrain.runs.liveness import Claimant, RunLock, lock_token
 from hvdtrain.runs.logs import Record
 from hvdtrain.runs.mirrored_folder import folder_to_work_in
 from hvdtrain.runs.options import TrainOptions
@@ -31,6 +29,7 @@ from hvdtrain.strategy.plan import Plan, PlannedStep
 from hvdtrain.terminal import warn
 from hvdtrain.training.announcements import describe_end
 from hvdtrain.training.checkpointing import Saver
+from hvdtrain.training.custody import Custody
 from hvdtrain.training.divergence import Diverged
 from hvdtrain.training.journal import Journal
 from hvdtrain.training.observers import Observer
@@ -64,6 +63,7 @@ class Session:
         self.clock, self.goodput = clocks
         self.member = member
         self.folder = folder_to_work_in(options.log_dir)
+        self.custody = Custody(self.folder, cluster, options, member)
         self.journal = Journal(options)
         self.stop = StopRequests(self.clock, options.time_limit, obeys_term=not (member and member.seat.may_leave))
         self.saver = Saver(cluster)
@@ -74,62 +74,29 @@ class Session:
         self.has_diverged = False  # set from a divergence until the next checkpoint, which stores the corrected table
         self._slow_rank: dict[str, Any] | None = None
         self._observers = [callback] if callback and cluster.rank == 0 else []
-        self._lock: RunLock | None = None
-        self._has_cleared = False
         self._leads = False  # whether this rank writes the logs and the summary
         self._state: RunState | None = None
         # Runs last, so that a shutdown's grace period goes to the checkpoint first.
         cleanup.callback(self._close_observers)
         cleanup.callback(self.leave)
 
-    def claim(self, names: list[str] | None = None) -> None:
-        """Locks the run folder on rank 0. All ranks must call it. `names` are the ranks', if they have changed.
+    def claim(self) -> None:
+        """Locks the run folder, which stays unchanged until `open`. All ranks must call it."""
+        self.custody.claim([])
+        if self.cluster.rank == 0:
+            self._lead()
 
-        With --replicate_checkpoints, one rank also takes a lock on each host that does not share rank 0's folder."""
-        cluster = self.cluster
-        folder = self.folder
-        claimant = Claimant()
-        if member := self.member:
-            claimant = Claimant(member.seat.name, lambda it: has_departed(it, names or []), member.confirm)
-        if cluster.rank == 0 and not self._lock:
-            self._hold(folder.claim(claimant))
-        token = cluster.broadcast(self._lock and self._lock.token)
-        # An object store needs no copies, since every host can reach it.
-        replicates = self.options.replicate_checkpoints and folder.address == folder.path and cluster.local_rank == 0
-        if replicates and not self._lock and lock_token(folder.path) != token:
-            try:
-                self._hold(folder.claim(claimant))
-            except InputError as error:
-                warn(f"{cluster.host} keeps no copy of the checkpoints: {error}")
-
-    def _hold(self, lock: RunLock) -> None:
-        self._lock = lock
-        self._has_cleared = self.folder.was_cleared_for(self.options.clear_once)
-        self.saver.write = self._write_checkpoint
-        self.is_saved = False
-        if self._state:  # the run is under way
-            self._rewind_folder(self._state.step)
-
-    def lead(self) -> None:
-        """Makes rank 0 the one that writes the logs, the summary and the heartbeat."""
-        if self._lock and self.cluster.rank == 0:
-            self._leads = True
-            self.journal.write_to(self.folder)
-            self.stop.watch(self.folder)
-            self._lock.start_heartbeat(self._heartbeat)
+    def _lead(self) -> None:
+        assert self.custody.lock
+        self._leads = True
+        self.journal.write_to(self.folder)
+        self.stop.watch(self.folder)
+        self.custody.lock.start_heartbeat(self._heartbeat)
 
     def leave(self) -> None:
         """Finishes this rank's writes, and gives up the folder."""
         self.saver.close()
-        if self._lock:
-            self.folder.hand_over()
-            self._lock.release()
-
-    @property
-    def earlier_run(self) -> RunFolder | None:
-        """The run folder, if this rank holds its lock and the run in it is to be resumed. Otherwise None."""
-        clears = self.options.clear_log and not self._has_cleared
-        return self.folder if self._lock and not clears else None
+        self.custody.release()
 
     def wants_to_stop(self) -> bool:
         return self.stop.wanted() or any(observer.wants_to_stop for observer in self._observers)
@@ -150,13 +117,13 @@ class Session:
         self.clock.resume(state.clock)
         if earlier := self.cluster.broadcast(self._earlier_accounts(state) if self._leads else None):
             self.goodput.resume(*earlier)
-        self._rewind_folder(state.step)
+        self._keep_checkpoints(state.step)
         state.goodput = self.goodput.reading()
         self.journal.summarise(**self._description(plan), **_progress(state, resumed))
         self.skipped_steps = self.journal.summary["skipped_steps"]
         self._open_logs(state, plan, resumed.metrics if resumed else "")
         # A checkpoint that came from another host is saved again, so that every folder has it.
-        has_it = not self._lock or state.step in dict(self.folder.checkpoints.listing())
+        has_it = not self.custody.lock or state.step in dict(self.folder.checkpoints.listing())
         self.is_saved = not self.cluster.any_rank(resumed is None or not has_it)
 
     def prepare_to_join(self, state: RunState, plan: Plan) -> None:
@@ -166,14 +133,15 @@ class Session:
 
     def regroup(self, state: RunState, plan: Plan, place: Place) -> None:
         """Hands out the run folder among a new group of ranks, whose state is already the same. All must call it."""
-        self.claim(place.names)
+        self.custody.claim(place.names)
+        self._keep_checkpoints(state.step)
         if self.cluster.rank == 0 and not self._leads:
             self.saver.wait()
             saved = self.folder.checkpoints
             if (best := self.saver.best) and best.state.step not in dict(saved.listing()):
                 with self.folder.writing(saved.path):
                     saved.add(best, keep=0)
-            self.lead()
+            self._lead()
             self._open_logs(state, plan, self.journal.metrics())
             # The former rank 0 may have been lost in a save, and only a save brings the summary up to date.
             self.is_saved = False
@@ -185,7 +153,7 @@ class Session:
 
     def _earlier_accounts(self, state: RunState) -> tuple[Accounts, float | None, int] | None:
         """Returns the arguments for `Goodput.resume`, or None for a new run."""
-        summary = self.earlier_run.read_summary() if self.earlier_run else {}
+        summary = self.folder.read_summary() if self.custody.earlier_run else {}
         accounts = summary.get("goodput") or state.goodput
         if accounts is None:
             return (accounts_of_clock(state.clock), None, 0) if state.clock else None
@@ -195,12 +163,12 @@ class Session:
         reached = max(beat.get("step", 0), summary.get("step", 0))
         return accounts, beat.get("time", accounts["time"]), max(0, reached - state.step)
 
-    def _rewind_folder(self, step: int) -> None:
-        with self.folder.writing(self.folder.path):
-            if self.earlier_run:
-                self.folder.checkpoints.set_aside_after(step)
-            elif self._lock:
-                self.folder.clear(self.options.clear_once)
+    def _keep_checkpoints(self, step: int) -> None:
+        """Starts to keep checkpoints, if this rank holds a lock and does not keep them yet."""
+        if self.custody.lock and not self.saver.write:
+            self.custody.rewind(step)
+            self.saver.write = self._write_checkpoint
+            self.is_saved = False
 
     def _description(self, plan: Plan) -> dict[str, Any]:
         return {

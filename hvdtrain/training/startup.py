@@ -43,7 +43,7 @@ def start_up(table: Table, session: Session) -> tuple[Replica, PreciseBN, RunSta
     Every check that can reject the command runs before the run folder is changed, so a typo deletes nothing."""
     cluster = session.cluster
     options = session.options
-    earlier = session.earlier_run
+    earlier = session.custody.earlier_run
     session.has_diverged = cluster.any_rank(earlier and earlier.read_summary().get("diverged"))
 
     # Find the checkpoint to resume from, if any, and complete the table.

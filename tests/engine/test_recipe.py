@@ -10,7 +10,7 @@ import tensorflow as tf
 import hvdtrain
 from hvdtrain import InputError
 from hvdtrain.datasets.prepare.pipeline import prepare
-from hvdtrain.engine.batch import Hyperparameters
+from hvdtrain.engine.batch import Hyperparameters, MicroBatch
 from hvdtrain.models.registry import build_model
 from hvdtrain.models.spec import ModelSpec
 from hvdtrain.runs.job import open_job
@@ -33,9 +33,10 @@ def test_each_branch_drops_whole_samples_at_its_rate_and_keeps_the_mean(rule, ra
         model, stored_table(table_with({"drop_path": 0.4, "dropout": 0.1}, drop_path_rule=rule))
     )
     _, *branches, head = [layer for layer in model.layers if isinstance(layer, keras.layers.Dropout)]
-    with dropping.at(tf.constant(7, tf.int64), Hyperparameters(*tf.unstack([0.0, 0, 0, 0, 0.4, 0.1, 1]))):
+    rates_now = tf.constant(Hyperparameters(0, 0, 0, 0, 0.4, 0.1, 1), tf.float32)
+    with dropping.at(MicroBatch(tf.ones(100_000), None, tf.constant(7, tf.int64), None, rates_now, tf.range(100_000))):
         outputs = np.array([layer(tf.ones((100_000, 2, 3)), training=True) for layer in branches])
-        features = head(tf.ones((100, 100)), training=True).numpy()
+        features = head(tf.ones((100_000, 20)), training=True).numpy()
         assert (branches[-1](tf.ones((9, 2, 3)), training=False).numpy() == 1).all()
     assert (outputs == outputs[:, :, :1, :1]).all()
     np.testing.assert_allclose((outputs == 0).mean(axis=(1, 2, 3)), rates, atol=0.006)

@@ -9,7 +9,13 @@ from hypothesis import strategies as st
 import hvdtrain
 from hvdtrain.strategy.changes import changes_to_the_past
 from hvdtrain.strategy.loading import load_table, shipped_tables, stored_table
-from hvdtrain.strategy.micro_batches import micro_batches_of_rank, parts_per_slice, positions_of, step_time
+from hvdtrain.strategy.micro_batches import (
+    micro_batches_of_rank,
+    parts_per_slice,
+    positions_of,
+    rank_count_advice,
+    step_time,
+)
 from hvdtrain.strategy.overrides import Overrides, override, settle_ranks
 from hvdtrain.strategy.plan import Plan
 
@@ -146,22 +152,14 @@ def test_plan_draws_the_schedule(cli, tmp_path):
     assert (tmp_path / "schedule.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize(
-    ("ranks", "words"),
-    [
-        (7, "7 ranks are no faster than 4, and take 2 times as long as 8,"),
-        (3, "3 ranks are idle 11% of the time, and take 3 times as long as 8,"),
-        *((count, f"{count} ranks are no faster than 8,") for count in range(9, 16)),
-        (23, "23 ranks are no faster than 16,"),
-    ],
-)
-def test_plan_names_the_rank_counts_that_work(cli, ranks, words):
-    output = cli("plan", "--np", ranks)
-    assert words in output and "are 1, 2, 4, 8 and multiples of 8." in output
+@pytest.mark.parametrize(("ranks", "idle"), [(7, "43%"), (3, "11%"), (12, "33%")])
+def test_slices_that_are_not_cut_leave_ranks_idle(ranks, idle):
+    advice = rank_count_advice(plan_of({}, ranks=8, images=1000), ranks, grain=None)
+    assert f"idle {idle} of the time" in advice and "are 1, 2, 4, 8 and multiples of 8." in advice
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 4, 8, 16, 24, 64])
-def test_an_even_rank_count_needs_no_advice(cli, ranks):
+@pytest.mark.parametrize("ranks", [1, 3, 7, 8, 12, 23, 64])
+def test_any_rank_count_needs_no_advice(cli, ranks):
     assert "ranks are" not in cli("plan", "--np", ranks)
 
 
