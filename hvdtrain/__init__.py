@@ -7,7 +7,7 @@ from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from hvdtrain.api import evaluate, export, finetune, plan, predict, prepare, train, tune
+    from hvdtrain.api import audit, embed, evaluate, export, finetune, plan, predict, prepare, train, tune
     from hvdtrain.engine.task import Task
 
 __all__ = [
@@ -15,6 +15,8 @@ __all__ = [
     "InputError",
     "Task",
     "__version__",
+    "audit",
+    "embed",
     "evaluate",
     "export",
     "finetune",

@@ -14,7 +14,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.runs.options import DeviceOptions, TrainOptions
 from hvdtrain.runs.planning import PlanOptions, describe_plan
 from hvdtrain.serving import calls
-from hvdtrain.serving.options import ExportOptions, PredictOptions, ScoringOptions
+from hvdtrain.serving.options import AuditOptions, EmbedOptions, ExportOptions, PredictOptions, ScoringOptions
 from hvdtrain.serving.sources import ModelSource
 from hvdtrain.signals import deferring_stop_signals, pass_on
 from hvdtrain.strategy.loading import load_table, table_from_values
@@ -130,11 +130,24 @@ def predict(run: Location | None = None, images: Location | Iterable[Location] =
 
     `images` are files or folders. Keywords work as in `evaluate`.
     """
-    paths = list(images) if isinstance(images, Iterable) and not isinstance(images, str) else [images]
-    if not paths or not all(isinstance(it, str | os.PathLike) for it in paths):
-        raise InputError("give images: the path of a file or a folder, or a list of those.")
     with _model_options(PredictOptions, run, options) as given:
-        return calls.predict(given, [flags.path(it) for it in paths])
+        return calls.predict(given, _image_paths(images))
+
+
+def embed(run: Location | None = None, images: Location | Iterable[Location] = (), **options: Any) -> dict[str, Any]:
+    """Writes features to the file `out`, and returns what `hvdtrain embed --json` prints.
+
+    Unreadable files are left out, and listed under `errors`. Keywords work as in `evaluate`.
+    """
+    with _model_options(EmbedOptions, run, options) as given:
+        return calls.embed(given, _image_paths(images))
+
+
+def audit(source: Location | None = None, **options: Any) -> dict[str, Any]:
+    """Writes an audit to the folder `out`, and returns what `hvdtrain audit --json` prints. Keywords are its flags."""
+    return calls.audit(
+        flags.options_from_keywords(AuditOptions, options), None if source is None else flags.path(source)
+    )
 
 
 def export(
@@ -148,6 +161,13 @@ def export(
     with _model_options(ExportOptions, run, options) as given:
         devices = flags.options_from_keywords(DeviceOptions, {"device": device})
         return calls.export(given, None if out_dir is None else flags.path(out_dir), devices)
+
+
+def _image_paths(images: Location | Iterable[Location]) -> list[Path]:
+    paths = list(images) if isinstance(images, Iterable) and not isinstance(images, str) else [images]
+    if not paths or not all(isinstance(it, str | os.PathLike) for it in paths):
+        raise InputError("give images: the path of a file or a folder, or a list of those.")
+    return [flags.path(it) for it in paths]
 
 
 @contextmanager

@@ -36,7 +36,10 @@ COMMANDS = {
     "status": Command("Say whether a run is running, stalled, stopped, failed or done", "runs/first"),
     "eval": Command("Score checkpoints or a pretrained model", "runs/first --checkpoint best"),
     "predict": Command("Classify image files", "runs/first photo.jpg --top_k 3"),
-    "export": Command("Write a SavedModel and a .keras file, or ONNX", "runs/first served"),
+    "embed": Command("Write a model's features for images", "runs/first photos --out features.npz"),
+    "audit": Command("Find wrong labels and near copies", "photos --out audit"),
+    "import-args": Command("Turn timm's args.yaml into a table", "args.yaml --np 8 --out table.yaml"),
+    "export": Command("Write a model for TensorFlow Serving, ONNX, timm or transformers", "runs/first served"),
     "report": Command("Write an HTML page about runs", "runs/first runs/second --out report.html"),
     "setup": Command("Build Horovod for this environment", "--gpu"),
     "doctor": Command("Check the installation with a real allreduce", "-np 2"),
@@ -80,7 +83,7 @@ def _dispatch(words: list[str], exits_next: bool) -> int:
         return EXIT_DONE
     if words[:1] in (["-h"], ["--help"]):
         print("usage: hvdtrain [COMMAND] [FLAGS]\n")
-        print("\n".join(f"  {name:<9}{command.summary}" for name, command in COMMANDS.items()))
+        print("\n".join(f"  {name:<13}{command.summary}" for name, command in COMMANDS.items()))
         print("\n`hvdtrain COMMAND --help` lists a command's flags, with an example.")
         return EXIT_DONE
     name = words.pop(0) if words and not words[0].startswith("-") else "train"
@@ -98,4 +101,4 @@ def parser_for(name: str) -> Parser:
 
 
 def _module(name: str) -> ModuleType:
-    return importlib.import_module(f"hvdtrain.cli.commands.{name}")
+    return importlib.import_module(f"hvdtrain.cli.commands.{name.replace('-', '_')}")

@@ -11,6 +11,7 @@ from hvdtrain.datasets.left_out import LeftOut, left_out_lines
 from hvdtrain.datasets.paths import some_of
 from hvdtrain.datasets.shards.names import TRAIN, VALIDATION
 from hvdtrain.datasets.sources.source import Source
+from hvdtrain.strategy.table import UNLABELLED
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Census:
             if label_sets is None
             else LabelSets(label_sets, len(names)).counts
         )
-        per_class = {split: count(values) for split, values in labels.items()}
+        per_class = {split: count(values) for split, values in labels.items() if split != UNLABELLED}
         remarks = []
         for split, kind in (TRAIN, "training"), (VALIDATION, "validation"):
             if TRAIN in per_class and split in per_class and not per_class[split].all():
@@ -81,4 +82,6 @@ class Census:
                 f"{split}: {self.counts[split]:,} images of {len(present):,} classes, {min(present, default=0):,} to "
                 f"{max(present, default=0):,} a class (imbalance {self.imbalance(split):.1f}){several}"
             )
+        if UNLABELLED in self.counts:
+            lines.append(f"{UNLABELLED}: {self.counts[UNLABELLED]:,} images")
         return lines + left_out_lines(self.left_out)

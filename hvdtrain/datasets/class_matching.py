@@ -57,6 +57,16 @@ def match_classes(of_data: Sequence[str], of_model: Sequence[str]) -> LabelMap:
     raise _unknown_classes(of_data, of_model, by_name)
 
 
+def shared_classes(of_data: Sequence[str], of_model: Sequence[str]) -> dict[int, int]:
+    """Returns the model's class for each class of the data that it has too. Bare numbers name no class."""
+    if _as_numbers(of_data) or _as_numbers(of_model):
+        return {}
+    outputs = _filled(_places(of_data, of_model), _places(_spellings(of_data), _spellings(of_model)))
+    if _is_imagenet(of_data) and _is_imagenet(of_model):
+        outputs = _filled(outputs, _places(_imagenet_numbers(of_data), _imagenet_numbers(of_model)))
+    return {label: output for label, output in enumerate(outputs) if output is not None}
+
+
 def match_for_scoring(of_data: Sequence[str], of_model: Sequence[str], labels: np.ndarray) -> LabelMap:
     """Matches classes like `match_classes`, and also recognises the ImageNet-R and ImageNet-A test sets.
 

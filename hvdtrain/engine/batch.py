@@ -31,7 +31,7 @@ class Batch(NamedTuple):
     field is an int32, because TensorFlow would keep such a tensor on the host."""
 
     inputs: tf.Tensor  # uint8 images, or float32 vectors
-    labels: tf.Tensor
+    labels: tf.Tensor  # classes, or a teacher's features
     indices: tf.Tensor  # the samples' positions in their split
     seeds: tf.Tensor  # one for each micro-batch
     mixes: tf.Tensor  # a row of mixup and CutMix parameters for each micro-batch

@@ -181,7 +181,7 @@ class Learner:
         spec = self.network.spec
         return MicroBatch(
             inputs=tf.TensorSpec([None, *spec.input_shape], self.network.input_dtype),
-            labels=tf.TensorSpec([None, *spec.label_shape], tf.int64),
+            labels=tf.TensorSpec([None, *spec.target_shape], self.network.target_dtype),
             seed=tf.TensorSpec([], tf.int64),
             mix=tf.TensorSpec([self.mix_size]),
             hyperparameters=tf.TensorSpec([len(Hyperparameters._fields)]),

@@ -116,6 +116,7 @@ class Network:
     ) -> None:
         self.spec = spec
         self.input_dtype = tf.uint8 if spec.takes_images else tf.float32
+        self.target_dtype = tf.float32 if spec.projection else tf.int64
         self.output_size: int = model.outputs[0].shape[-1]
         self.batch_norm_momenta = _batch_norm_momenta(model)
         head = _first_of_head(model, spec) if separate_head else None

@@ -30,6 +30,7 @@ class Stream(IntEnum):
     FLIP_VERTICAL = 7
     WITHIN_CLASS = 8
     FIRST_FLIP = 9
+    TEACHER_CROP = 10
 
 
 def _mix(values: Any) -> Any:

@@ -4,6 +4,7 @@ None of them changes a pixel, except that a device rounds augmentations slightly
 
 from dataclasses import dataclass, field
 
+import numpy as np
 import tensorflow as tf
 
 from hvdtrain.input.caches.device import DeviceCache
@@ -24,5 +25,6 @@ class Resources:
     host_caches: dict[int, HostCache] = field(default_factory=dict)
     device_caches: dict[int, DeviceCache] = field(default_factory=dict)
     features: dict[int, tf.Tensor] = field(default_factory=dict)  # a frozen backbone's, in place of the images
+    targets: dict[tuple[int, int], np.ndarray] = field(default_factory=dict)  # a teacher's, by phase and crop
     device_augments: bool = False
     evaluation_bytes: float = 0

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hvdtrain.datasets.shards.splits import Split
 from hvdtrain.input.augmentation import crops
 from hvdtrain.input.augmentation.effects import effect_draws
 from hvdtrain.input.caches.slots import NO_SLOT, Slots
@@ -15,6 +16,7 @@ from hvdtrain.input.randomness import Stream, key, uniforms
 from hvdtrain.runs.job import Job
 from hvdtrain.strategy.micro_batches import MicroBatchRange, positions_of
 from hvdtrain.strategy.plan import PlannedStep
+from hvdtrain.strategy.table import Phase, Table
 
 _SAMPLES_AT_ONCE = 2048  # each draw has a fixed cost of a millisecond, so small batches are drawn together
 
@@ -46,6 +48,16 @@ def draw_samples(
                     yield at, Samples(*(column[first : first + len(offsets)] for column in drawn))
 
 
+def teachers_crop(table: Table, phase: Phase, epoch: int) -> int:
+    """Returns which of an image's crops an epoch of feature distillation uses. They repeat, to spare the teacher."""
+    return epoch % table.teacher_crops if phase.crop_area[0] < 1 else 0
+
+
+def teachers_windows(table: Table, phase: Phase, split: Split, crop: int, indices: np.ndarray) -> np.ndarray:
+    draws = uniforms(key(table.seed, Stream.TEACHER_CROP, crop), indices, crops.CROP_DRAWS)
+    return crops.random_windows(split.sizes[indices], phase, draws)
+
+
 def _draw(job: Job, at: PlannedStep, indices: np.ndarray, positions: np.ndarray, slots: Slots | None) -> Samples:
     """Draws the crop, the flips and the effects' random numbers for each sample.
 
@@ -61,7 +73,10 @@ def _draw(job: Job, at: PlannedStep, indices: np.ndarray, positions: np.ndarray,
 
     sizes = split.sizes[indices]
     draws = numbers(Stream.CROP, crops.CROP_DRAWS)
-    windows = crops.random_windows(sizes, settings, draws)
+    if job.table.distills_features:
+        windows = teachers_windows(job.table, settings, split, teachers_crop(job.table, settings, at.epoch), indices)
+    else:
+        windows = crops.random_windows(sizes, settings, draws)
     shrinks = shrinks_for(windows[:, 2:], settings.image_size)
     slot, offset = slots.of(indices, shrinks) if slots else np.full((2, len(indices)), NO_SLOT)
     flip_draws = draws[:, -1]

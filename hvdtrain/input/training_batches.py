@@ -17,7 +17,7 @@ from hvdtrain.input.delivery import Feed, deliver, gpu_ordinal
 from hvdtrain.input.loader import Loader, Task
 from hvdtrain.input.randomness import Stream, key
 from hvdtrain.input.resources import Resources
-from hvdtrain.input.samples import Samples, draw_samples
+from hvdtrain.input.samples import Samples, draw_samples, teachers_crop
 from hvdtrain.input.shared_memory import SharedFile
 from hvdtrain.input.synthetic import synthetic_samples
 from hvdtrain.input.workers import Workers
@@ -61,7 +61,8 @@ class TrainingBatches:
 
         inputs = tf.float32 if job.table.synthetic else tf.uint8
         dtypes = [tf.int64, tf.float32, tf.int64]  # what the device does itself: crops, operations and erasures
-        dtypes += [inputs, tf.int64, tf.int64, tf.int64, tf.float32, tf.float32, tf.int64]  # a Batch
+        labels = tf.float32 if resources.targets else tf.int64
+        dtypes += [inputs, labels, tf.int64, tf.int64, tf.float32, tf.float32, tf.int64]  # a Batch
         self._feed = Feed(self._on_host(itertools.cycle(steps) if endless else iter(steps)), dtypes)
         self._iterator = deliver(self._feed.dataset(None if endless else len(steps)), 1, resources.device)
 
@@ -122,11 +123,15 @@ class TrainingBatches:
         else:
             inputs, tasks = self._start_loading(at, samples)
             labels = split.targets(samples.indices)
+        labels = labels.astype(np.int64)
+        if targets := self._resources.targets:
+            kept = targets[at.phase.index, teachers_crop(table, at.phase.settings, at.epoch)]
+            labels = np.array(kept[samples.indices], np.float32)
         numbers = step_inputs(table, at, self._micro_batches[at.phase.index])
         orders = _NO_ORDERS
         if self._resources.device_augments:
             orders = device_effects.orders(at.phase.settings, samples.effects)
-        return [crops, *orders, inputs, labels.astype(np.int64), samples.indices, *numbers], tasks
+        return [crops, *orders, inputs, labels, samples.indices, *numbers], tasks
 
     def _start_loading(self, at: PlannedStep, samples: Samples) -> tuple[np.ndarray, list[Future[None]]]:
         count = len(samples.indices)

@@ -4,16 +4,30 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from hvdtrain.runs.details import CalibrationBin, ClassScores, Confusion
 
 WORST_CLASSES = 10
 BINS = 15  # as in Guo et al., "On Calibration of Modern Neural Networks"
 _NEARLY_ALL = 0.9
+_Z = 1.959964  # the normal quantile of a 95% interval
 
 
 def mean_loss(losses: np.ndarray) -> float | None:
     return math.fsum(losses) / len(losses) if np.isfinite(losses).all() else None
+
+
+def interval(hits: ArrayLike, counts: ArrayLike) -> list[float]:
+    """Returns Wilson's 95% interval for a share, or for the mean of several independent shares.
+
+    The shares' distances to their own limits add in quadrature (Zou and Donner 2008)."""
+    shares = np.divide(hits, counts)
+    pull = _Z**2 / np.asarray(counts)
+    centre = (shares + pull / 2) / (1 + pull)
+    reach = np.sqrt(pull * shares * (1 - shares) + pull**2 / 4) / (1 + pull)
+    below, above = (np.linalg.norm(centre + side * reach - shares) / np.size(shares) for side in (-1, 1))
+    return [max(0.0, float(np.mean(shares) - below)), min(1.0, float(np.mean(shares) + above))]
 
 
 def is_only_answer(is_given: np.ndarray, is_right: np.ndarray) -> bool:

@@ -34,17 +34,17 @@ def find_details(
         on_progress()
     worst = mistakes[:_THUMBNAILS]
     if isinstance(source, Split):
-        worst = [it._replace(thumbnail=_thumbnail(source.read(np.array([it.record]))[0])) for it in worst]
+        worst = [it._replace(thumbnail=thumbnail(source.read(np.array([it.record]))[0])) for it in worst]
     bins = scores.calibration()
     tables = scores.classes(names), scores.confusions(), bins
     return Details(step, scores.summary(), *tables, calibration_error(bins), len(mistakes), worst), mistakes
 
 
-def _thumbnail(jpeg: bytes) -> bytes | None:
+def thumbnail(encoded: bytes, side: int = _THUMBNAIL_SIDE) -> bytes | None:
     with suppress(UnreadableImage):  # Pillow rejects some files that TensorFlow's decoder accepted
-        image = decode(jpeg, _THUMBNAIL_SIDE)
+        image = decode(encoded, side)
         out = io.BytesIO()
-        image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+        image.thumbnail((side, side))
         image.save(out, "JPEG", quality=80)
         return out.getvalue()
     return None

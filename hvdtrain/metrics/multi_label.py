@@ -55,6 +55,7 @@ class MultiLabelScores:
             "loss": counting.mean_loss(self.images.losses),
             "map": _mean(self.average_precisions[~np.isnan(self.average_precisions)]),
             "f1": 2 * int(np.sum(self.labels.logits > 0)) / max(yeses_and_labels, 1),
+            "intervals": {f"top{k}": counting.interval(np.sum(ranks < k), len(ranks)) for k in (1, 5) if len(ranks)},
             **self.user_metrics,
         }
 

@@ -7,8 +7,7 @@ import keras
 
 from hvdtrain.datasets.imagenet import display_name
 from hvdtrain.models.pretrained import Pretrained
-from hvdtrain.models.registry import build_model, features_of
-from hvdtrain.models.tensors import assign
+from hvdtrain.models.registry import feature_model
 
 
 class Standalone:
@@ -16,19 +15,20 @@ class Standalone:
 
     def __init__(self, trained: Pretrained) -> None:
         self._spec = trained.spec
-        model = build_model(trained.spec)
-        assign(model, trained.tensors, trained.source)
-        self.classifier = self._on_pixels(model, "classifier", trained.view.flip_average)
-        features = features_of(model)
-        self.features = None
-        if features is not None:
-            self.features = self._on_pixels(keras.Model(model.inputs[0], features), "features")
+        model = trained.model()
+        features = feature_model(model, trained.spec)
+        flip_average = trained.view.flip_average
+        self.classifier = self._on_pixels(model, "classifier", flip_average) if trained.spec.classes else None
+        self.features = self._on_pixels(features, "features") if features else None
+        self.variables = model.variables
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.classifier.save(folder / "model.keras")
         if self.features:
             self.features.save(folder / "features.keras")
+        if not self.classifier:
+            return
+        self.classifier.save(folder / "model.keras")
         names = self._spec.class_names
         lines = (" ".join(name.splitlines()) + "\n" for name in names)  # line n holds the name of label n
         (folder / "class_names.txt").write_text("".join(lines), "utf-8", "replace")

@@ -6,16 +6,16 @@ from typing import Any
 import keras
 import numpy as np
 
-from hvdtrain.datasets.class_matching import UnmatchedClasses, match_classes
+from hvdtrain.datasets.class_matching import UnmatchedClasses, match_classes, shared_classes
 from hvdtrain.errors import InputError
 from hvdtrain.locations import user_path
 from hvdtrain.models.hub.files import CONFIG_FILE, WEIGHTS_FILE
 from hvdtrain.models.hub.reading import read_model
 from hvdtrain.models.keras_weights import read_keras_weights
-from hvdtrain.models.registry import ARCHITECTURES
+from hvdtrain.models.registry import ARCHITECTURES, build_model
 from hvdtrain.models.resnet import BLUR_SUFFIX
 from hvdtrain.models.spec import ModelSpec
-from hvdtrain.models.tensors import check_fit, head_of, tensors_of
+from hvdtrain.models.tensors import assign, check_fit, head_of, tensors_of
 from hvdtrain.runs.checkpoint import Checkpoint
 from hvdtrain.runs.checkpoint_store import open_checkpoints
 from hvdtrain.strategy.loading import stored_table
@@ -34,10 +34,23 @@ class Pretrained:
     precision: str = "fp32"
     fingerprint: dict[str, Any] | None = None  # the fingerprint of the user's model function when the run began
 
+    def model(self, precision: str = "fp32") -> keras.Model:
+        model = build_model(self.spec, precision)
+        assign(model, self.tensors, self.source)
+        return model
+
+    def require_classes(self) -> None:
+        if not self.spec.classes:
+            raise InputError(
+                f"{self.source}: has no head, so it knows no classes. Fine-tune it first, and name that run."
+            )
+
 
 def from_checkpoint(checkpoint: Checkpoint, source: str) -> Pretrained:
     state = checkpoint.state
     spec = ModelSpec.from_json(state.model)
+    if spec.projection:  # the data's classes only served to score the features
+        spec = replace(spec, class_names=(), multi_label=False)
     view = stored_table(state.table).eval.view()
     return Pretrained(source, spec, checkpoint.weights_for_use(), view, state.precision, state.data.get("model"))
 
@@ -82,7 +95,7 @@ def spec_for_weights(wanted: ModelSpec, pretrained: Pretrained) -> ModelSpec:
 def transplant(pretrained: Pretrained, model: keras.Model, spec: ModelSpec) -> dict[str, np.ndarray]:
     """Returns the model's tensors with their values taken from `pretrained`.
 
-    If the pretrained head does not fit the new classes, the head keeps its freshly initialised values."""
+    A class that the pretrained head lacks keeps its freshly initialised weights."""
     own = tensors_of(model)
     old = pretrained.spec
     (head_path, head) = head_of(model)
@@ -90,8 +103,7 @@ def transplant(pretrained: Pretrained, model: keras.Model, spec: ModelSpec) -> d
     new_parts = ["embedding/"] if old.embedding != spec.embedding else []
     if order is None:
         new_parts.append(head_path)
-        found = f"another head ({old.classes} classes)" if old.classes else "no head"
-        say(f"{pretrained.source} has {found}: starting a new one for {spec.classes}.")
+        own |= _head_with_shared_classes(pretrained, own, head_path, spec)
 
     def carried(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         is_constant = f"{BLUR_SUFFIX}/kernel"
@@ -105,9 +117,29 @@ def transplant(pretrained: Pretrained, model: keras.Model, spec: ModelSpec) -> d
     return tensors
 
 
+def _head_with_shared_classes(
+    pretrained: Pretrained, fresh: dict[str, np.ndarray], head_path: str, new: ModelSpec
+) -> dict[str, np.ndarray]:
+    """Returns the new head's tensors, with the old head's weights for each class that both have."""
+    old = pretrained.spec
+    head = {name: tensor.copy() for name, tensor in fresh.items() if name.startswith(head_path)}
+    is_alike = (old.embedding, old.multi_label, new.projection) == (new.embedding, new.multi_label, None) and all(
+        it.shape[-1] == new.classes and np.shape(pretrained.tensors.get(name, ())) == (*it.shape[:-1], old.classes)
+        for name, it in head.items()
+    )
+    if shared := shared_classes(new.class_names, old.class_names) if is_alike else {}:
+        for name, tensor in head.items():
+            tensor[..., list(shared)] = pretrained.tensors[name][..., list(shared.values())]
+        say(f"{pretrained.source} knows {len(shared)} of the {new.classes} classes: the head keeps their weights.")
+    else:
+        found = f"another head ({old.classes} classes)" if old.classes else "no head"
+        say(f"{pretrained.source} has {found}: starting a new one for {new.projection or new.classes}.")
+    return head
+
+
 def _order_of_outputs(old: ModelSpec, new: ModelSpec, head: keras.Layer) -> list[int] | None:
     """Returns the index of the old head's output for each new class, or None if the old head cannot be reused."""
-    if old.classes != new.classes:
+    if old.classes != new.classes or new.projection:
         return None
     try:
         order = match_classes(new.class_names, old.class_names).outputs.tolist()

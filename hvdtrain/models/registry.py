@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import keras
 
+from hvdtrain.datasets.labels import numbered_classes
 from hvdtrain.errors import InputError
 from hvdtrain.models.applications import application
 from hvdtrain.models.architecture import Architecture
@@ -40,6 +41,8 @@ def build_model(
 
     Pass `table` for a new run, to check that a user's model does not ask for a different loss than the table."""
     spec = replace(spec, name=canonical_name(spec.name))
+    if spec.projection:
+        spec = replace(spec, class_names=tuple(numbered_classes(spec.projection)))
     if spec.blur_pool and spec.name not in RESNETS:
         raise InputError(f"blur_pool applies to hvdtrain's own ResNets, not to {spec.name}.")
     if spec.options and spec.name == "mlp":
@@ -84,6 +87,14 @@ def features_of(model: keras.Model) -> keras.KerasTensor | None:
     return keras.layers.GlobalAveragePooling2D(name="pooled_features")(features)
 
 
+def feature_model(model: keras.Model, spec: ModelSpec) -> keras.Model | None:
+    """Returns the model up to its features, or None if it does not expose them."""
+    if not (spec.classes or spec.projection):
+        return model
+    features = features_of(model)
+    return None if features is None else keras.Model(model.inputs[0], features)
+
+
 def _with_embedding(model: keras.Model, spec: ModelSpec) -> keras.Model:
     if (features := features_of(model)) is None:
         raise InputError(f"embedding needs the classifier to be a layer of the model itself; {spec.name} nests it.")
@@ -108,7 +119,7 @@ def _check_input(model: keras.Model, spec: ModelSpec) -> None:
 
 def _check_output(model: keras.Model, spec: ModelSpec) -> None:
     shapes = [tuple(output.shape[1:]) for output in model.outputs]
-    if shapes != [(spec.classes,)] and (shapes, spec.classes) != ([(1,)], 2):
+    if spec.classes and shapes != [(spec.classes,)] and (shapes, spec.classes) != ([(1,)], 2):
         raise InputError(f"model {spec.name} has outputs of shape {shapes}, and the data has {spec.classes} classes.")
     last = list(walk(model))[-1][1]
     squashes = getattr(last, "activation", None) in (keras.activations.softmax, keras.activations.sigmoid)

@@ -27,6 +27,7 @@ class ModelSpec:
     multi_label: bool = False  # each output is an independent yes or no, and labels are rows of 0 and 1
     white: int | None = None  # the pixel value of white in the training images, if they had more than 8 bits
     resizes_for_teacher: bool = False  # False in runs of release 0.1, whose teacher got the student's image size
+    projection: int | None = None  # the width of the features that the head predicts, in place of classes
 
     @property
     def classes(self) -> int:
@@ -39,6 +40,11 @@ class ModelSpec:
     @property
     def label_shape(self) -> tuple[int, ...]:
         return (self.classes,) if self.multi_label else ()
+
+    @property
+    def target_shape(self) -> tuple[int, ...]:
+        """The shape of what one training image should give."""
+        return (self.projection,) if self.projection else self.label_shape
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

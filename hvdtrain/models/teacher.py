@@ -28,8 +28,10 @@ def load_teacher(source: str, student: ModelSpec, cluster: Cluster, precision: s
     """Loads the teacher from `source`, which is anything that `pretrained` accepts.
 
     Every rank must call this. Rank 0 reads the weights and broadcasts them."""
-    found = cluster.broadcast(_read_teacher(source, student) if cluster.rank == 0 else None)
+    found = cluster.broadcast(read_teacher(source, student) if cluster.rank == 0 else None)
     assert found is not None
+    if not found.spec.classes:
+        raise InputError(f"teacher {source}: has no head. Fine-tune it on these classes first, and name that run.")
     # Runs without `resizes_for_teacher` began without this check. They are exempt, so that they can still resume.
     if student.multi_label and not found.spec.multi_label and student.resizes_for_teacher:
         raise InputError(
@@ -55,10 +57,8 @@ def load_teacher(source: str, student: ModelSpec, cluster: Cluster, precision: s
     return Teacher(model, spec, outputs, image_size)
 
 
-def _read_teacher(source: str, student: ModelSpec) -> Pretrained:
+def read_teacher(source: str, student: ModelSpec | None) -> Pretrained:
     found = load_pretrained(source, student)
-    require_named_by_user(found.spec.name, f"teacher {source}", student.name)
+    require_named_by_user(found.spec.name, f"teacher {source}", student.name if student else None)
     check_model_unchanged(found.spec, found.fingerprint, f"teacher {source}")
-    if not found.spec.classes:
-        raise InputError(f"teacher {source}: has no head. Fine-tune it on these classes first, and name that run.")
     return found

@@ -48,9 +48,9 @@ class Job:
 
     @functools.cached_property
     def class_shares(self) -> np.ndarray | None:
-        """Each class's share of the first phase's training images, or None for synthetic data."""
+        """Each class's share of the first phase's training images, or None if they have no classes to count."""
         split = self.training_split(self.plan.phases[0])
-        return None if split is None else split.class_counts() / split.count
+        return split.class_counts() / split.count if split and split.is_labelled else None
 
     @property
     def metric(self) -> str:
@@ -142,6 +142,8 @@ def _checked_against_its_data(job: Job) -> Job:
             f"{table.place('target_threshold')}: target_threshold would be ignored: on single-label data, it needs "
             "loss: bce or bce_sum. Remove it."
         )
+    if table.eval.enabled and table.eval.knn and job.is_multi_label:
+        raise InputError(f"{table.place('eval', 'knn')}: knn needs one label an image. Write `eval: off`.")
     kind, unfit = ("multi-label", "balanced_top1") if job.is_multi_label else ("single-label", "map")
     if job.metric == unfit:
         raise InputError(f"{job.table.place('eval', 'metric')}: {kind} data has no {unfit}. Choose another metric.")

@@ -29,7 +29,7 @@ def export(trained: Pretrained, out_dir: Path) -> Path:
     """Writes the next numbered version in `out_dir`, as TensorFlow Serving expects, and returns it."""
     standalone = Standalone(trained)
     module = tf.Module()
-    module.weights = [variable.value for variable in standalone.classifier.variables]
+    module.weights = [variable.value for variable in standalone.variables]
     signatures = _signatures(trained, standalone)
 
     def write(folder: Path) -> None:
@@ -119,4 +119,6 @@ def _signatures(trained: Pretrained, standalone: Standalone) -> dict[str, tf.typ
             signature, given=tf.TensorSpec([None, *spec.input_shape], name="vectors"), to_image=None
         )
         wanted = {"serving_default": (vectors, classify), "embedding": (vectors, embed)}
+    if not spec.classes:
+        wanted = {name: (make, embed) for name, (make, _) in wanted.items()}
     return {name: make(head) for name, (make, head) in wanted.items() if head is classify or standalone.features}

@@ -11,18 +11,16 @@ import tensorflow as tf
 import tf2onnx
 from tf2onnx.handler import tf_op
 
-from hvdtrain.atomic import write_atomically
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.models.keras_files import Standalone
 from hvdtrain.models.pretrained import Pretrained
 from hvdtrain.serving.preprocessing import PREPROCESSING_FILE, preprocessing_text, shown_shape, shown_sizes
-from hvdtrain.serving.staging import staging_folder
-from hvdtrain.stores.path import StorePath
+from hvdtrain.serving.staging import replace_files
 from hvdtrain.tasks.classification import class_logits, probabilities_of
 
 MODEL = "model.onnx"
 _OPSET = 17
-_OUTPUT = "probabilities"
+_OUTPUTS = ("probabilities", "logits", "embedding")
 _NOTHING_WRITTEN = "Nothing was exported; --format savedmodel does not need the conversion."
 
 
@@ -33,36 +31,17 @@ def export_onnx(trained: Pretrained, out_dir: Path) -> Path:
     # Keep a reference to the model until the end, because a traced function holds only weak references to its weights.
     given = _input_of(trained)
     model = Standalone(trained)
-    classify = _traced(model, given, trained.spec.multi_label)
-    checks = [(samples, classify(tf.constant(samples)).numpy()) for samples in _samples(trained)]
-    if not all(np.isfinite(expected).all() for _, expected in checks):
+    traced = _traced(model, given, trained.spec.multi_label)
+    checks = [(samples, traced(tf.constant(samples))) for samples in _samples(trained)]
+    if not all(np.isfinite(it).all() for _, expected in checks for it in expected.values()):
         raise InputError(f"{trained.source}: the model's outputs are NaN. Choose an earlier --checkpoint.")
-    content = _converted(classify, given, trained.spec.name)
+    outputs = [name for name in _OUTPUTS if name in traced.structured_outputs]
+    content = _converted(traced, given, outputs, trained.spec.name)
     _check_agreement(content, given.name, checks, trained.spec.name)
     described = {"name": given.name, "dtype": given.dtype.name, "shape": given.shape.as_list()}
-    try:
-        _replace_files(out_dir, content, preprocessing_text(trained, {"input": described, "output": _OUTPUT}))
-    except OSError as error:
-        raise InputError(f"{out_dir}: cannot be written: {error.strerror}. Choose another folder.") from error
+    preprocessing = preprocessing_text(trained, {"input": described, "output": outputs[0], "outputs": outputs})
+    replace_files(out_dir, {MODEL: content, PREPROCESSING_FILE: preprocessing})
     return out_dir / MODEL
-
-
-def _replace_files(out_dir: Path, model: bytes, preprocessing: str) -> None:
-    """Writes the model and its preprocessing file.
-
-    The old preprocessing file is deleted first, so that an interrupted export never leaves a model beside another
-    model's class names."""
-    if isinstance(out_dir, StorePath):
-        (out_dir / PREPROCESSING_FILE).unlink(missing_ok=True)
-        write_atomically(out_dir / MODEL, model)
-        write_atomically(out_dir / PREPROCESSING_FILE, preprocessing)
-        return
-    with staging_folder(out_dir) as staged:
-        write_atomically(staged / MODEL, model)
-        write_atomically(staged / PREPROCESSING_FILE, preprocessing)
-        (out_dir / PREPROCESSING_FILE).unlink(missing_ok=True)
-        for name in (MODEL, PREPROCESSING_FILE):
-            (staged / name).replace(out_dir / name)
 
 
 def _input_of(trained: Pretrained) -> tf.TensorSpec:
@@ -72,16 +51,22 @@ def _input_of(trained: Pretrained) -> tf.TensorSpec:
 
 
 def _traced(model: Standalone, given: tf.TensorSpec, multi_label: bool) -> Any:
-    def classify(inputs: tf.Tensor) -> tf.Tensor:
-        logits = class_logits(model.classifier(tf.cast(inputs, tf.float32), training=False))
-        return probabilities_of(logits, multi_label)
+    def run(inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        pixels = tf.cast(inputs, tf.float32)
+        outputs = {}
+        if model.features:  # the converter merges the layers that this shares with the classifier
+            outputs["embedding"] = model.features(pixels, training=False)
+        if model.classifier:
+            logits = class_logits(model.classifier(pixels, training=False))
+            outputs |= {"logits": logits, "probabilities": probabilities_of(logits, multi_label)}
+        return outputs
 
     # Keras wraps a grouped convolution in a compiled function, which tf2onnx cannot convert. Running functions eagerly
     # makes TensorFlow trace it inline.
     was_eager = tf.config.functions_run_eagerly()
     tf.config.run_functions_eagerly(True)
     try:
-        return tf.function(classify, autograph=False).get_concrete_function(given)
+        return tf.function(run, autograph=False).get_concrete_function(given)
     finally:
         tf.config.run_functions_eagerly(was_eager)
 
@@ -94,15 +79,16 @@ def _samples(trained: Pretrained) -> list[np.ndarray]:
     return [random.integers(0, 256, (2, *size, 3), np.uint8) for size in shown_sizes(trained.view)]
 
 
-def _converted(classify: Any, given: tf.TensorSpec, name: str) -> bytes:
+def _converted(traced: Any, given: tf.TensorSpec, outputs: list[str], name: str) -> bytes:
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)  # unconvertible operations are reported below, once
-    source = classify.inputs[0].name
-    result = classify.outputs[0].name
+    source = traced.inputs[0].name
+    tensors = dict(zip(sorted(outputs), traced.outputs, strict=True))
+    results = {tensors[output].name: output for output in outputs}
     # Freeze and convert in two calls. tf2onnx's combined call mistakes a tensor that a layer has stored, such as a
     # mean, for another input.
-    frozen = tf2onnx.tf_loader.from_function(classify, [source], [result])
-    names = {source: given.name, result: _OUTPUT}
-    model, _ = tf2onnx.convert.from_graph_def(frozen, name, [source], [result], _OPSET, tensors_to_rename=names)
+    frozen = tf2onnx.tf_loader.from_function(traced, [source], list(results))
+    names = {source: given.name, **results}
+    model, _ = tf2onnx.convert.from_graph_def(frozen, name, [source], list(results), _OPSET, tensors_to_rename=names)
     if unknown := {node.op_type for node in model.graph.node if not onnx.defs.has(node.op_type, node.domain)}:
         raise InputError(f"model {name} uses {', '.join(sorted(unknown))}, which ONNX lacks. {_NOTHING_WRITTEN}")
     for tensor in (*model.graph.input, *model.graph.output):
@@ -110,18 +96,26 @@ def _converted(classify: Any, given: tf.TensorSpec, name: str) -> bytes:
     return model.SerializeToString()
 
 
-def _check_agreement(content: bytes, input_name: str, checks: list[tuple[np.ndarray, np.ndarray]], name: str) -> None:
+def _check_agreement(content: bytes, input_name: str, checks: list[tuple[np.ndarray, Any]], name: str) -> None:
     """Runs the ONNX model, and raises an error unless its outputs match TensorFlow's.
 
     The converter continues after its own errors, so this is the only way to know that the conversion is right."""
     onnxruntime.disable_telemetry_events()  # in case it was imported before `calls.export` set the variable
     try:
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-        results = [(session.run([_OUTPUT], {input_name: samples})[0], expected) for samples, expected in checks]
+        results = [
+            pair
+            for samples, expected in checks
+            for pair in zip(session.run(list(expected), {input_name: samples}), expected.values(), strict=True)
+        ]
     except Exception as error:  # ONNX Runtime's errors have no common base
         raise HvdtrainError(f"model {name}: ONNX Runtime cannot run it: {error}. {_NOTHING_WRITTEN}") from error
-    if not all(it.shape == expected.shape and np.allclose(it, expected, 0.01, 1e-6) for it, expected in results):
+    if not all(_agree(found, expected.numpy()) for found, expected in results):
         raise HvdtrainError(f"model {name}: ONNX Runtime and TensorFlow give different results. {_NOTHING_WRITTEN}")
+
+
+def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
+    return found.shape == expected.shape and np.allclose(found, expected, 0.01, 1e-3 * np.abs(expected).max())
 
 
 @tf_op("Erfc")

@@ -24,6 +24,7 @@ def predict(trained: Pretrained, files: Sequence[Path], top_k: int, batch_size: 
     """Yields a dict for each file, with its `predictions`, or with an `error` if the file cannot be read."""
     if not trained.spec.takes_images:
         raise InputError(f"{trained.source}: this model takes vectors, not images.")
+    trained.require_classes()
     model = build_model(trained.spec)
     kernels.install(model, trained.spec.name)
     network = Network(model, trained.spec)

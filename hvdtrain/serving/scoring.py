@@ -12,6 +12,7 @@ from hvdtrain.datasets.class_matching import LabelMap
 from hvdtrain.datasets.paths import require_existing, some_of
 from hvdtrain.datasets.shards.downloads import download
 from hvdtrain.datasets.shards.fetching import open_folder
+from hvdtrain.datasets.shards.names import TRAIN
 from hvdtrain.datasets.shards.splits import Split, open_split
 from hvdtrain.engine import kernels
 from hvdtrain.engine.learner import Weights
@@ -28,12 +29,14 @@ from hvdtrain.runs.details import refuse_foreign_files, write_details
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.options import DEFAULT_DATA_DIR
 from hvdtrain.serving.options import ScoringOptions
+from hvdtrain.serving.photos import holds_photos, pack_photos
 from hvdtrain.serving.preprocessing import shown_shape
 from hvdtrain.stores.path import StorePath
 from hvdtrain.strategy.loading import stored_table
 from hvdtrain.strategy.table import Synthetic
 from hvdtrain.strategy.user_code import TRUSTED_CODE, is_trusted
 from hvdtrain.tasks.evaluation import Evaluator, UserMetric
+from hvdtrain.tasks.neighbours import NeighbourEvaluator
 from hvdtrain.terminal import say, warn
 
 _PRETRAINED_BATCH = 32
@@ -41,6 +44,11 @@ _PRETRAINED_BATCH = 32
 
 def score(options: ScoringOptions, cluster: Cluster) -> list[tuple[int | None, dict[str, Any]]]:
     """Returns the step and the scores of each checkpoint. Only rank 0 needs access to the run folder."""
+    with tempfile.TemporaryDirectory() as scratch:
+        return _score(options, cluster, Path(scratch))
+
+
+def _score(options: ScoringOptions, cluster: Cluster, scratch: Path) -> list[tuple[int | None, dict[str, Any]]]:
     models = options.load_each()
     results = []
     prepared = None
@@ -51,7 +59,10 @@ def score(options: ScoringOptions, cluster: Cluster) -> list[tuple[int | None, d
         options = replace(options, data_dir=cluster.broadcast(user_path(trained_on or DEFAULT_DATA_DIR)))
     while loaded := cluster.broadcast(next(models, None) if cluster.rank == 0 else None):
         trained, state = loaded
-        network, evaluator = prepared = prepared or _prepare(options, cluster, trained, state)
+        if state and trained.spec.projection:  # its neighbours vote for the classes that it was scored on
+            trained = replace(trained, spec=replace(trained.spec, class_names=tuple(state.model["class_names"])))
+        trained.require_classes()
+        network, evaluator = prepared = prepared or _prepare(options, cluster, trained, state, scratch)
         with cluster.pulse.doing("evaluating", slow=True):
             scores = evaluator.evaluate(Weights.of(network, trained.tensors))
         assert scores is not None
@@ -100,7 +111,7 @@ def _writing(folder: Path) -> Iterator[None]:
 
 
 def _prepare(
-    options: ScoringOptions, cluster: Cluster, trained: Pretrained, state: RunState | None
+    options: ScoringOptions, cluster: Cluster, trained: Pretrained, state: RunState | None, scratch: Path
 ) -> tuple[Network, Evaluator]:
     table = stored_table(state.table) if state else None
     size = options.image_size and (options.image_size, options.image_size)
@@ -116,8 +127,13 @@ def _prepare(
         assert options.data_dir is not None
         folder = options.folder or (table.eval.data_dir if table else _largest_size(options.data_dir))
         prefix = options.prefix or (table.eval.prefix if table else "validation")
-        _require_split(options.data_dir, folder, prefix)
-        source = open_split(options.data_dir, folder, prefix, options.label_base, cluster.pulse.tick)
+        data_dir = options.data_dir
+        label_base = options.label_base
+        if holds_photos(data_dir, folder):
+            data_dir, folder, prefix = pack_photos(options, spec.white, cluster, scratch)
+            label_base = None
+        _require_split(data_dir, folder, prefix)
+        source = open_split(data_dir, folder, prefix, label_base, cluster.pulse.tick)
         label_map = _label_map(source, trained, options.data_dir, speaks=cluster.rank == 0)
         with cluster.pulse.doing("fetching the data", slow=True):
             download([source] if cluster.local_rank == 0 else [], cluster.pulse.tick)
@@ -126,10 +142,18 @@ def _prepare(
     usual = "fp32" if trained.precision == "fp16" and not is_gpu else trained.precision  # fp16 is slow on a CPU
     model = build_model(spec, options.precision or usual)
     kernels.install(model, spec.name)
-    network = Network(model, spec)
+    neighbours = table.eval.knn if table else None
+    network = Network(model, spec, separate_head=bool(neighbours))
     data = EvaluationSet(source, view, options.batch_size or (table.eval.batch_size if table else _PRETRAINED_BATCH))
     xla = is_gpu and not (table and table.xla is False)
     metrics = _trusted_metrics(table.eval.metrics if table else (), speaks=cluster.rank == 0)
+    if neighbours:
+        labelled = open_split(data_dir, folder, TRAIN, label_base, cluster.pulse.tick)
+        if prefix == TRAIN:
+            raise InputError("this run is scored by nearest neighbours, and the images of `train` are the voters.")
+        return network, NeighbourEvaluator(
+            network, data, cluster, xla, label_map, metrics, labelled, label_map, neighbours
+        )
     return network, Evaluator(network, data, cluster, xla, label_map, metrics)
 
 

@@ -54,13 +54,7 @@ class ModelSource:
                     "normalised. Fine-tune them with a table that gives mean and std, and name that run."
                 )
             target = ModelSpec(canonical_name(self.model), imagenet_synsets()) if self.model else None
-            pretrained = self._with_users_function(load_pretrained(self.pretrained, target))
-            if not pretrained.spec.classes:
-                raise InputError(
-                    f"pretrained {self.pretrained}: has no head, so it knows no classes. Fine-tune it first, and "
-                    "name that run."
-                )
-            yield pretrained, None
+            yield self._with_users_function(load_pretrained(self.pretrained, target)), None
 
     def _with_users_function(self, trained: "Pretrained") -> "Pretrained":
         """Checks the user's model function, and uses the one that --model names, if any.

@@ -2,15 +2,43 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hvdtrain.atomic import PARTIAL_SUFFIX
+from hvdtrain.atomic import PARTIAL_SUFFIX, write_atomically
+from hvdtrain.errors import InputError
 from hvdtrain.file_locks import try_lock
+from hvdtrain.stores.path import StorePath
 
 _PREFIX = ".export-"
 _LOCK = "lock"
+
+
+def replace_files(out_dir: Path, files: Mapping[str, bytes | str | None]) -> None:
+    """Writes a model and then the files that describe it. A file whose content is None is only removed.
+
+    The old descriptions go first, so that an interrupted export never leaves a model beside another's class names."""
+    contents = {name: content for name, content in files.items() if content is not None}
+
+    def remove_descriptions() -> None:
+        for name in list(files)[1:]:
+            (out_dir / name).unlink(missing_ok=True)
+
+    try:
+        if isinstance(out_dir, StorePath):
+            remove_descriptions()
+            for name, content in contents.items():
+                write_atomically(out_dir / name, content)
+            return
+        with staging_folder(out_dir) as staged:
+            for name, content in contents.items():
+                write_atomically(staged / name, content)
+            remove_descriptions()
+            for name in contents:
+                (staged / name).replace(out_dir / name)
+    except OSError as error:
+        raise InputError(f"{out_dir}: cannot be written: {error.strerror}. Choose another folder.") from error
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from hvdtrain.strategy.table import Phase, Table
 
 # These keys say how steps are computed or scored, so they may change for the remaining steps.
 _FREE_KEYS = {"format", "phases", "eval", "precision", "loss_scale", "xla", "compression"}
-_SCHEDULE_KEYS = {"epoch", "lr", "lr_method", "lr_power", "lr_span", "momentum"}
+_SCHEDULE_KEYS = {"epoch", "lr", "lr_method", "lr_power", "lr_span", "lr_every", "momentum"}
 
 
 def changes_to_the_past(

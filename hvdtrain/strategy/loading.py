@@ -14,7 +14,18 @@ from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.locations import pipelines_dir, user_path
 from hvdtrain.strategy.model_names import DEFAULT_MODEL, FROM_WEIGHTS, names_its_model
 from hvdtrain.strategy.syntax import Document, KeyPath, parse
-from hvdtrain.strategy.table import Evaluation, NamedSet, Phase, Plateau, RandAugment, Section, Synthetic, Table
+from hvdtrain.strategy.table import (
+    DISTILL_FEATURES,
+    UNLABELLED,
+    Evaluation,
+    NamedSet,
+    Phase,
+    Plateau,
+    RandAugment,
+    Section,
+    Synthetic,
+    Table,
+)
 from hvdtrain.strategy.user_code import RESERVED_FIELDS, short_name
 from hvdtrain.strategy.values import means_nothing
 from hvdtrain.text_files import read_text
@@ -100,6 +111,7 @@ def build_table(document: Document) -> Table:
     _check_epochs(table)
     _check_combinations(table)
     _check_evaluation(table)
+    _check_work_without_labels(table)
     return table
 
 
@@ -110,6 +122,9 @@ def _with_defaults(document: Document) -> dict[str, Any]:
         raise InputError(f"{document.place('every_phase')}: every_phase should hold keys of a phase.")
     if not means_nothing(values.get("synthetic")):
         shared = {"image_size": 1, "data_dir": ".", **shared}
+    distills_features = str(values.get("task")).strip().lower().replace("-", "_") == DISTILL_FEATURES
+    if distills_features:
+        shared = {"prefix": UNLABELLED, **shared}
     if values.get("model", FROM_WEIGHTS) == FROM_WEIGHTS:
         values["model"] = FROM_WEIGHTS if names_its_model(values.get("pretrained")) else DEFAULT_MODEL
     phases = values.get("phases")
@@ -129,7 +144,7 @@ def _with_defaults(document: Document) -> dict[str, Any]:
             return values  # the error is reported when the whole table is validated
         if isinstance(evaluation or {}, dict):
             as_trained = {"image_size": last.image_size, "data_dir": last.data_dir, **last.matching_crop()}
-            values["eval"] = as_trained | (evaluation or {})
+            values["eval"] = as_trained | {"knn": distills_features or None} | (evaluation or {})
     return values
 
 
@@ -225,6 +240,25 @@ def _check_combinations(table: Table) -> None:
             raise InputError(f"{table.place('phases', index, 'sampling')}: sampling is balanced, but {cause}.")
     if table.synthetic and (table.mean is not None or table.std is not None):
         raise InputError(f"{table.place('synthetic')}: synthetic vectors take no mean or std.")
+
+
+def _check_work_without_labels(table: Table) -> None:
+    if table.distills_features and (table.synthetic or not table.teacher):
+        raise InputError(f"{table.place('task')}: {DISTILL_FEATURES} needs images and a `teacher`.")
+    for index, phase in enumerate(table.phases):
+        if phase.prefix == UNLABELLED and (not table.task or phase.sampling == "balanced"):
+            fix = "Remove `sampling`" if table.task else f"Write `task: {DISTILL_FEATURES}`, or choose another prefix"
+            raise InputError(f"{table.place('phases', index, 'prefix')}: the {UNLABELLED} split has no classes. {fix}.")
+    settings = table.eval
+    place = table.place("eval", "knn")
+    if settings.enabled and settings.prefix == UNLABELLED:
+        raise InputError(f"{table.place('eval', 'prefix')}: the {UNLABELLED} split cannot be scored.")
+    if settings.enabled and table.distills_features and not settings.knn:
+        raise InputError(f"{place}: this student has no classifier, so only knn can score it. Or write `eval: off`.")
+    if settings.knn and (not table.task or table.synthetic):
+        raise InputError(f"{place}: knn scores the features of images for a `task` that trains no classifier.")
+    if settings.knn and (settings.flip_average or settings.prefix == "train"):
+        raise InputError(f"{place}: knn cannot average over flips, or score `train`, whose images are the voters.")
 
 
 def _check_evaluation(table: Table) -> None:

@@ -45,7 +45,11 @@ def grain_for(table: Table, has_batch_norm: bool = False, has_random_layers: boo
 
     A user's task may compare samples with each other, and Keras's random layers draw by the shape of their input, so
     cutting would change their results. Batch norm's results change in any case, and it needs several samples."""
-    if table.task or table.sync_batch_norm or (has_random_layers and not has_batch_norm):
+    if (
+        (table.task and not table.distills_features)
+        or table.sync_batch_norm
+        or (has_random_layers and not has_batch_norm)
+    ):
         return None
     if has_batch_norm:
         return _FEWEST_FOR_BATCH_NORM

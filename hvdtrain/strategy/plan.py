@@ -91,13 +91,14 @@ class Plan:
         stretch = self._stretches[bisect_right(self._stretches, step, key=lambda part: part.start_step) - 1]
         phase = self.phases[stretch.phase]
         settings = phase.settings
+        start, end = settings.epoch
         t = (step - phase.start_step) / (phase.end_step - phase.start_step)
         return PlannedStep(
             step=step,
             phase=phase,
             epoch=stretch.epoch,
             position=stretch.position + (step - stretch.start_step) * phase.global_batch,
-            lr=settings.rate(t),
+            lr=settings.rate(t if settings.lr_every == "step" else max(stretch.epoch - start, 0) / (end - start)),
             momentum=SCHEDULES["linear"](*settings.momentum, t, 1) if settings.momentum else self.table.momentum,
         )
 

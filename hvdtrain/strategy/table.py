@@ -18,6 +18,8 @@ from hvdtrain.strategy.user_code import short_name
 
 DEFAULT_TABLE = "imagenet-104min"
 FORMAT_VERSION = 1
+DISTILL_FEATURES = "distill_features"
+UNLABELLED = "unlabelled"  # the split that has no labels
 MAX_EPOCHS = 100_000
 _MAX_NAMED_SETS = 32
 _USUAL_CROP_FRACTION = 0.8
@@ -82,6 +84,7 @@ class Phase(Section):
     lr_method: v.Word[str] = "linear"
     lr_power: v.Positive = 2
     lr_span: v.OrNothing[v.Range[_Epoch]] = None
+    lr_every: v.Word[Literal["step", "epoch"]] = "step"
     momentum: v.Ramp[v.BelowOne] | None = None
     weight_decay: v.NonNegative | None = None
     batch_size: v.Count
@@ -199,6 +202,7 @@ class Evaluation(View):
     metric: v.Name | None = None
     plateau: v.OrNothing[Plateau] = None
     raw_weights: bool = True
+    knn: v.OrNothing[Annotated[v.Count, Field(le=1000)]] = None
     sets: Annotated[dict[str, NamedSet], Field(max_length=_MAX_NAMED_SETS)] = {}
 
     @field_validator("metric")
@@ -208,6 +212,11 @@ class Evaluation(View):
         if metric is None or metric in own:
             return metric
         return _one_of(metric.lower(), [*SCORES, *own])
+
+    @field_validator("knn", mode="before")
+    @classmethod
+    def _usual_neighbours(cls, value: Any) -> Any:
+        return 20 if value is True else value
 
     @field_validator("plateau", mode="before")
     @classmethod
@@ -272,7 +281,7 @@ class Table(Section):
     clip_norm: v.OrNothing[v.Positive] = None
     ema: v.OrNothing[v.BelowOne] = None
 
-    task: v.OrNothing[v.Code] = None
+    task: v.OrNothing[v.Name] = None
     task_options: dict[str, Any] = {}
     loss: v.Name = "softmax"
     focal_gamma: Annotated[v.Number, Field(ge=0, le=20)] = 2
@@ -282,6 +291,8 @@ class Table(Section):
     teacher: v.OrNothing[v.Name] = None
     teacher_weight: v.Share = 0.5
     teacher_temperature: v.Positive = 1
+    teacher_crops: Annotated[v.Count, Field(le=MAX_EPOCHS)] = 4
+    teacher_size: v.OrNothing[v.ImageSize] = None
 
     precision: v.Word[Precision] | None = None
     loss_scale: v.Word[Annotated[v.Positive, Field(le=1e38)] | Literal["dynamic"]] = 256
@@ -299,6 +310,13 @@ class Table(Section):
     def _is_a_loss(cls, name: str) -> str:
         return name if ":" in name else _one_of(name.lower(), [*_LOSSES, "module:function"])
 
+    @field_validator("task")
+    @classmethod
+    def _is_a_task(cls, name: str | None) -> str | None:
+        if name is None or all(name.partition(":")):
+            return name
+        return _one_of(name.lower().replace("-", "_"), [DISTILL_FEATURES, "module:Class"])
+
     @field_validator("optimizer")
     @classmethod
     def _is_an_optimizer(cls, name: str) -> str:
@@ -308,6 +326,10 @@ class Table(Section):
                 "For plain SGD, also write `momentum: 0`"
             )
         return _one_of(name, list(OPTIMIZERS))
+
+    @property
+    def distills_features(self) -> bool:
+        return self.task == DISTILL_FEATURES
 
     @property
     def source_name(self) -> str:
@@ -345,9 +367,12 @@ class Table(Section):
             unused["focal_gamma"] = "the loss is not focal"
         if ":" in self.loss:
             unused["target_threshold"] = "the loss is your own"
+        if not self.distills_features:
+            unused |= dict.fromkeys(("teacher_crops", "teacher_size"), f"the task is not {DISTILL_FEATURES}")
         if not self.task:
             return unused | {"task_options": "the table has no task"}
-        replaced = ("loss", "label_smoothing", "target_threshold", "class_weights", "teacher")
+        replaced = ["loss", "label_smoothing", "target_threshold", "class_weights"]
+        replaced += ["task_options", "teacher_weight", "teacher_temperature"] if self.distills_features else ["teacher"]
         return unused | dict.fromkeys(replaced, "the task replaces the whole objective")
 
     @contextmanager
@@ -380,6 +405,8 @@ class Table(Section):
             found.setdefault((phase.data_dir, phase.prefix), self.place("phases", index, "data_dir"))
         if self.eval.enabled:
             found.setdefault((self.eval.data_dir, self.eval.prefix), self.place("eval", "data_dir"))
+            if self.eval.knn:
+                found.setdefault((self.eval.data_dir, "train"), self.place("eval", "knn"))
         return found
 
     def folders(self) -> list[str]:

@@ -200,8 +200,11 @@ class Evaluator:
         flats = tf.nest.map_structure(tf.convert_to_tensor, weights)
         return self._function(flats, inputs, tf.constant(labels, tf.int32))
 
+    def _logits(self, weights: Weights, inputs: tf.Tensor) -> tf.Tensor:
+        return class_logits(self._network.logits(inputs, *weights, self.data.view.flip_average))
+
     def _score(self, weights: Weights, inputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        logits = class_logits(self._network.logits(inputs, *weights, self.data.view.flip_average))
+        logits = self._logits(weights, inputs)
         if self._competing is not None:
             logits = tf.gather(logits, self._competing, axis=1)
         scores = [cross_entropy(logits, labels), label_ranks(logits, labels)]

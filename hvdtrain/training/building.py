@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import keras
 import numpy as np
@@ -32,12 +32,17 @@ from hvdtrain.tasks.user_parts import Fingerprints, UserTask, load_loss, try_use
 from hvdtrain.training.initial_model import new_model, resumed_model
 from hvdtrain.training.input_resources import allot_resources
 from hvdtrain.training.replica import Replica
+from hvdtrain.training.teacher_features import teacher_features
 
 _FIRST_DYNAMIC_SCALE = 2.0**15
 
 
 def build_replica(
-    job: Job, cluster: Cluster, options: JobOptions, resumed: Checkpoint | None
+    job: Job,
+    cluster: Cluster,
+    options: JobOptions,
+    resumed: Checkpoint | None,
+    on_progress: Callable[[], None] = lambda: None,
 ) -> tuple[Replica, Fingerprints]:
     """Returns this rank's replica, and the fingerprints of the user's own parts. All ranks must call it."""
     if resumed and resumed.state.order_version > ORDER_VERSION:
@@ -46,16 +51,26 @@ def build_replica(
     # Rejects an impossible rank count before the slow work.
     parts_per_slice(job.plan, cluster.sharing_ranks, earlier_parts)
     precision = job.table.precision_on(cluster.device.is_gpu)
-    spec, model, tensors = resumed_model(job, resumed, precision) if resumed else new_model(job, cluster, precision)
-    learner = build_learner(job, cluster, model, spec, tensors, options.bucket_mb)
+    task, targets = teacher_features(job, cluster, on_progress) if job.table.distills_features else (None, {})
+    projection = len(task.mean) if task else None
+    initial = resumed_model(job, resumed, precision) if resumed else new_model(job, cluster, precision, projection)
+    spec, model, tensors = initial
+    learner = build_learner(job, cluster, model, spec, tensors, options.bucket_mb, task)
     fingerprints = try_user_parts(job.table, spec, learner.task, learner.xla)
     resources = allot_resources(job, cluster, options, resumed.state.step if resumed else 0)
+    resources.targets = targets
     replica = Replica.of(Step(learner), job, cluster, resources, options.overlap, earlier_parts, options.whole_slices)
     return replica, fingerprints
 
 
 def build_learner(
-    job: Job, cluster: Cluster, model: keras.Model, spec: ModelSpec, tensors: Mapping[str, np.ndarray], bucket_mb: float
+    job: Job,
+    cluster: Cluster,
+    model: keras.Model,
+    spec: ModelSpec,
+    tensors: Mapping[str, np.ndarray],
+    bucket_mb: float,
+    task: Task | None = None,
 ) -> Learner:
     """`tensors` are a checkpoint's, or only its `model/` group for a new run."""
     table = job.table
@@ -69,7 +84,7 @@ def build_learner(
         model,
         spec,
         bucket_bytes=bucket_mb * 2**20 if cluster.sums_gradients else math.inf,
-        separate_head=any(phase.freeze_backbone for phase in table.phases),
+        separate_head=bool(table.eval.knn) or any(phase.freeze_backbone for phase in table.phases),
         groups=groups,
     )
     optimizer = build_optimizer(table)
@@ -77,7 +92,7 @@ def build_learner(
     return Learner(
         network=network,
         state=State(network, optimizer, scaling, tensors),
-        task=build_task(job, spec, cluster),
+        task=task or build_task(job, spec, cluster),
         optimizer=optimizer,
         dropout=scheduled_dropout(model, table),
         scaling=scaling,

@@ -1,6 +1,5 @@
 """Computes a frozen backbone's output once for each image, so that the steps of a phase run only the head."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import takewhile
 
@@ -11,6 +10,7 @@ from hvdtrain.compiling import compiled, graph
 from hvdtrain.datasets.shards.splits import Split
 from hvdtrain.input.decoding import draw_crop, shrinks_for
 from hvdtrain.strategy.plan import FEATURE_BYTES, PlannedPhase
+from hvdtrain.tasks.features import map_batches
 from hvdtrain.training.replica import Replica
 
 _IMAGES_A_CALL = 16  # the same on any number of ranks, so that the features are too
@@ -39,7 +39,6 @@ def _features(replica: Replica, phase: PlannedPhase, split: Split) -> np.ndarray
     """Returns a row for each image of the split, or None if the rows would take too much memory."""
     learner = replica.learner
     network = learner.network
-    cluster = replica.cluster
     size = phase.settings.image_size
     shape = network.segments[-1].input_shape
     if None in shape or 4 * split.count * np.prod(shape) > FEATURE_BYTES:
@@ -60,15 +59,5 @@ def _features(replica: Replica, phase: PlannedPhase, split: Split) -> np.ndarray
 
     run = compiled(backbone, "backbone") if learner.xla else graph(backbone)
     starts = range(0, split.count, _IMAGES_A_CALL)
-    own = starts[cluster.rank :: cluster.size]
-    rows = {}
-    threads = cluster.device.cores
-    with ThreadPoolExecutor(threads, "decode") as pool:
-        for first in range(0, len(own), threads):  # a few at a time, since decoded images are large
-            block = own[first : first + threads]
-            for start, images in zip(block, pool.map(pixels, block), strict=True):
-                rows[start] = run(tf.constant(images)).numpy()
-                cluster.pulse.tick()
-    for theirs in cluster.allgather(rows):
-        rows |= theirs
-    return np.concatenate([rows[start] for start in starts])[: split.count]
+    rows = map_batches(replica.cluster, starts, pixels, lambda images: run(tf.constant(images)).numpy())
+    return np.concatenate(list(rows))[: split.count]

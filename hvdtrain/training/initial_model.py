@@ -64,7 +64,7 @@ def resumed_model(job: Job, checkpoint: Checkpoint, precision: str) -> InitialMo
     return InitialModel(spec, model, tensors)
 
 
-def new_model(job: Job, cluster: Cluster, precision: str) -> InitialModel:
+def new_model(job: Job, cluster: Cluster, precision: str, projection: int | None = None) -> InitialModel:
     table = job.table
     spec = ModelSpec(
         canonical_name(table.model),
@@ -77,6 +77,7 @@ def new_model(job: Job, cluster: Cluster, precision: str) -> InitialModel:
         multi_label=job.is_multi_label,
         white=job.white,
         resizes_for_teacher=True,
+        projection=projection,
     )
     if spec.name in application_names():  # some of these models scale their input themselves
         spec = replace(spec, normalisation=application_normalisation(spec.name))

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from hvdtrain.cluster.connect import Cluster
 from hvdtrain.datasets.class_matching import LabelMap
+from hvdtrain.datasets.shards.names import TRAIN
 from hvdtrain.engine.allreduce import GradientAllreduce, Sums, Votes
 from hvdtrain.engine.batch import Batch, Share, Variant
 from hvdtrain.engine.learner import Learner
@@ -19,6 +20,7 @@ from hvdtrain.runs.job import Job
 from hvdtrain.strategy.micro_batches import Grain, MicroBatchRange, grain_for, micro_batches_of_rank, parts_per_slice
 from hvdtrain.strategy.plan import PlannedPhase
 from hvdtrain.tasks.evaluation import Evaluator, UserMetric
+from hvdtrain.tasks.neighbours import NeighbourEvaluator
 
 _NO_VOTES = Votes()
 
@@ -150,4 +152,9 @@ class Replica:
 
     def _evaluator(self, data: EvaluationSet, label_map: LabelMap | None = None) -> Evaluator:
         metrics = [UserMetric(name) for name in self.job.table.eval.metrics]
-        return Evaluator(self.learner.network, data, self.cluster, self.learner.xla, label_map, metrics)
+        arguments = self.learner.network, data, self.cluster, self.learner.xla, label_map, metrics
+        if neighbours := self.job.table.eval.knn:
+            return NeighbourEvaluator(
+                *arguments, self.job.splits[self.job.table.eval.data_dir, TRAIN], None, neighbours
+            )
+        return Evaluator(*arguments)

@@ -19,6 +19,7 @@ from hvdtrain.strategy.overrides import settle_ranks
 from hvdtrain.strategy.table import Evaluation, Table
 from hvdtrain.strategy.user_code import note_named_by_user
 from hvdtrain.tasks.distillation import Distillation
+from hvdtrain.tasks.feature_distillation import FeatureDistillation
 from hvdtrain.tasks.user_parts import Fingerprints
 from hvdtrain.training.agreement import check_ranks_agree, differences, job_facts
 from hvdtrain.training.announcements import describe_start
@@ -65,7 +66,7 @@ def start_up(table: Table, session: Session) -> tuple[Replica, PreciseBN, RunSta
     goals = Goals(job.plan, options)
     remedies = check_can_resume(job, resumed.state, session.folder.address, session.has_diverged) if resumed else []
     with session.doing("building the model", "compile", slow=True):
-        replica, fingerprints = build_replica(job, cluster, options, resumed)
+        replica, fingerprints = build_replica(job, cluster, options, resumed, session.stop.leave_if_wanted)
         identities = _model_identity(replica, resumed, session.folder.address) | _teacher_identity(replica, resumed)
         identities |= _code_identity(job.table, cluster.broadcast(fingerprints), resumed, session.has_diverged)
         teachers_score = _describe_teacher(replica) if cluster.rank == 0 and not resumed else None
@@ -133,7 +134,7 @@ def _model_identity(replica: Replica, resumed: Checkpoint | None, log_dir: Path)
 
 def _teacher_identity(replica: Replica, resumed: Checkpoint | None) -> _Identities:
     """Returns what determines the teacher's outputs. Refuses to resume if the teacher has changed."""
-    if not isinstance(task := replica.learner.task, Distillation):
+    if not isinstance(task := replica.learner.task, Distillation | FeatureDistillation):
         return {}
     stored = resumed.state.data.get("teacher", {}) if resumed else {}
     if changed := [key for key in stored if stored[key] != task.identity.get(key)]:

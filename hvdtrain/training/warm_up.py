@@ -173,6 +173,6 @@ def _blank_batch(replica: Replica, phase: PlannedPhase, micro_batches: list[Micr
     inputs = tf.zeros((count, *shape), network.input_dtype)
     if (features := replica.resources.features.get(phase.index)) is not None:
         inputs = tf.zeros((count, *features.shape[1:]))
-    labels = tf.zeros((count, *network.spec.label_shape), tf.int64)
+    labels = tf.zeros((count, *network.spec.target_shape), network.target_dtype)
     others = step_inputs(replica.job.table, replica.job.plan.at(phase.start_step), micro_batches)
     return Batch(inputs, labels, tf.zeros(count, tf.int64), *map(tf.constant, others))

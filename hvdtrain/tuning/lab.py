@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from hvdtrain.cluster.connect import Cluster
 from hvdtrain.engine.step import Step
+from hvdtrain.errors import InputError
 from hvdtrain.input.resources import Resources
 from hvdtrain.input.training_batches import TrainingBatches
 from hvdtrain.runs.job import Job
@@ -47,6 +48,8 @@ class EngineLab:
         self._cluster = cluster
         self._stop = stop
         self._first = table_from_values(first)
+        if self._first.distills_features:
+            raise InputError("`tune` writes tables that learn from labels. docs/unlabelled.md has one for this task.")
         self._fitted: dict[object, PhaseExecution] = {}
         self._resources = Resources()
         self._allotted_for: object = None

@@ -1,13 +1,11 @@
 """Formats a tuned table as commented YAML, and as the output of `--json`."""
 
-import io
 import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from ruamel.yaml import YAML
-
 from hvdtrain.strategy.loading import table_from_values
+from hvdtrain.strategy.writing import table_lines
 from hvdtrain.terminal import duration
 from hvdtrain.tuning.tuner import Request, Tuned
 
@@ -33,18 +31,11 @@ def table_text(tuned: Tuned, request: Request) -> str:
     lines += ["#", "#   size  batch  images/s  memory   compiling", *_speed_rows(tuned), "#"]
     lines += [*_comment(describe_sizes(tuned)), *_comment(describe_rate(tuned, request))]
 
-    def line(key: str, value: object, indent: str = "") -> str:
+    def reason(key: str) -> str | None:
         is_ours = key in _REASONS and key not in recipe.given | recipe.given.get("every_phase", {})
-        reason = f"  # {_REASONS[key].format(imbalance=recipe.data.imbalance)}" if is_ours else ""
-        return f"{indent}{_flow({key: value})[1:-1]}{reason}"
+        return _REASONS[key].format(imbalance=recipe.data.imbalance) if is_ours else None
 
-    for key, value in tuned.values.items():
-        if key == "phases":
-            lines += ["phases:", *(f"  - {_flow(phase)}" for phase in value)]
-        elif key == "every_phase":
-            lines += ["every_phase:", *(line(name, it, "  ") for name, it in value.items())]
-        else:
-            lines.append(line(key, value))
+    lines += table_lines(tuned.values, reason)
     return "\n".join(lines) + "\n"
 
 
@@ -114,13 +105,3 @@ def _speed_rows(tuned: Tuned) -> Iterator[str]:
 
 def _comment(text: str) -> list[str]:
     return [f"# {line}" for line in textwrap.wrap(text, _WIDTH)]
-
-
-def _flow(value: object) -> str:
-    yaml = YAML(typ="safe", pure=True)
-    stream = io.StringIO()
-    yaml.default_flow_style = True
-    yaml.width = 2**20
-    yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.dump(value, stream)
-    return stream.getvalue().strip()

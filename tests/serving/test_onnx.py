@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from PIL import Image
@@ -55,7 +56,11 @@ def test_onnx_runtime_alone_agrees_with_predict(cli, trained, tiny_data, tmp_pat
     assert [(it.name, it.type, it.shape) for it in (*session.get_inputs(), *session.get_outputs())] == [
         ("images", "tensor(uint8)", ["batch", 16, 16, 3]),
         ("probabilities", "tensor(float)", ["batch", 4]),
+        ("logits", "tensor(float)", ["batch", 4]),
+        ("embedding", "tensor(float)", ["batch", 3]),
     ]
+    convolutions = [node for node in onnx.load(tmp_path / "model.onnx").graph.node if node.op_type == "Conv"]
+    assert len(convolutions) == 13  # the outputs share one backbone
     assert json.loads((tmp_path / "preprocessing.json").read_text())["class_names"] == [f"class{n}" for n in range(4)]
 
 

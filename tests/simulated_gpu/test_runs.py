@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+import hvdtrain
 from hvdtrain.datasets.prepare.pipeline import prepare
 from tests.jobs import Job, small_table, summary, train, write_pictures, write_table
 from tests.models.tiny import TINY
@@ -53,6 +54,16 @@ def test_the_methods_that_converge_sooner_run(tiny_data, tmp_path, name):
     job = probe(table, tiny_data, tmp_path / "run")
     assert summary(tmp_path / "run")["step"] == 28
     assert "fp16 with XLA" in job.output and "slower form" not in job.output
+
+
+def test_a_student_learns_features_and_embeds(tiny_data, tmp_path):
+    teacher = tmp_path / "teacher"
+    hvdtrain.train(one_phase(model="resnet8"), data_dir=tiny_data, log_dir=teacher, max_steps=1)
+    table = one_phase(phase={"prefix": "train"}, task="distill_features", teacher=str(teacher))
+    probe(table, tiny_data, tmp_path / "run")
+    assert summary(tmp_path / "run")["eval"]["count"] == 101
+    words = ["embed", tmp_path / "run", tiny_data, "--out", tmp_path / "a.npz"]
+    assert "251 embeddings" in Job(words, env=build.environment("h100") | QUICK).finish().output
 
 
 def test_attention_falls_back_if_cudnn_fails(tiny_data, tmp_path):

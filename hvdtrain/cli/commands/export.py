@@ -2,6 +2,7 @@
 
 The savedmodel format writes a model for TensorFlow Serving, and .keras files, to the next numbered folder of OUT_DIR.
 The onnx format writes OUT_DIR/model.onnx, and puts the crop, image size and class names in preprocessing.json.
+The timm and transformers formats write a folder that the library loads as its own.
 """
 
 import argparse

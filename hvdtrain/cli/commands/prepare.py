@@ -57,7 +57,7 @@ def offering_commands(command: str, options: SourceOptions, *more: str) -> Itera
 
 def run(args: argparse.Namespace) -> int:
     if not args.dest:
-        if not (args.train or args.validation):
+        if not (args.train or args.validation or args.unlabelled):
             raise InputError("the following arguments are required: DEST. See `hvdtrain prepare --help`.")
         args.dest = args.source
         args.source = None

@@ -16,9 +16,10 @@ from hvdtrain.datasets.shards.index import index_files
 from hvdtrain.datasets.shards.manifest import MANIFEST_NAME, Manifest, load_manifest, save_manifest
 from hvdtrain.datasets.shards.names import SPLIT_SPELLINGS
 from hvdtrain.errors import InputError
+from hvdtrain.strategy.table import UNLABELLED
 
-_SHARDS = ("train-?????-of-?????", "validation-?????-of-?????")
-_INDEX_FILES = index_files(SPLIT_SPELLINGS)
+_SHARDS = ("train-?????-of-?????", "validation-?????-of-?????", "unlabelled-?????-of-?????")
+_INDEX_FILES = index_files([*SPLIT_SPELLINGS, UNLABELLED])
 FILES = (*_SHARDS, *_INDEX_FILES)  # glob patterns for the files of a size folder
 _OVERWRITING_MARK = "overwriting"
 

@@ -25,6 +25,7 @@ from hvdtrain.datasets.sources.copies import read_digests
 from hvdtrain.datasets.sources.source import Sample, Source
 from hvdtrain.errors import InputError
 from hvdtrain.stores.path import StorePath
+from hvdtrain.strategy.table import UNLABELLED
 from hvdtrain.terminal import Progress
 
 
@@ -98,7 +99,7 @@ def _is_former_cut(dest: Path, manifest: Manifest, source: Source, planned: Mani
 
     In those versions the signature covers the result of the cut, so such a set is recognised by its records instead.
     """
-    if manifest.val_fraction is not None or not planned.val_fraction or planned.white:
+    if manifest.val_fraction is not None or not planned.val_fraction or planned.white or UNLABELLED in source.splits:
         return False
     if (manifest.sizes, manifest.seed, manifest.class_names) != (planned.sizes, planned.seed, planned.class_names):
         return False

@@ -40,10 +40,11 @@ from hvdtrain.datasets.shards.index import Index, ShardScan, join_scans, save_in
 from hvdtrain.datasets.shards.manifest import Manifest, load_manifest
 from hvdtrain.datasets.shards.names import TRAIN, VALIDATION
 from hvdtrain.datasets.sources.column_names import ColumnNames
-from hvdtrain.datasets.sources.opening import Given, open_source
+from hvdtrain.datasets.sources.opening import Given, open_source, with_unlabelled
 from hvdtrain.datasets.sources.source import Sample, Source
 from hvdtrain.errors import InputError
 from hvdtrain.stores.path import StorePath
+from hvdtrain.strategy.table import UNLABELLED
 from hvdtrain.terminal import Progress, say, warn
 
 DEFAULT_SIZES = (160, 320)
@@ -60,6 +61,7 @@ def prepare(
     dest: Path,
     sizes: Sequence[int] = DEFAULT_SIZES,
     *,
+    unlabelled: Path | None = None,
     seed: int = 0,
     val_fraction: float = 0,
     needs_validation: bool = False,
@@ -86,11 +88,17 @@ def prepare(
     """
     sizes = sorted(set(sizes))
     paths = [source] if isinstance(source, Path) else list(source.values())
-    _check_arguments(paths, dest, sizes)
+    every_path = [*paths, unlabelled] if unlabelled else paths
+    _check_arguments(every_path, dest, sizes)
     if earlier_set and not load_manifest(earlier_set):
         raise InputError(f"--earlier_set {earlier_set}: holds no set that `hvdtrain prepare` wrote.")
-    say(f"Listing {' and '.join(map(str, paths))}")
-    found = open_source(source, layout, label_base, ColumnNames(path_column, label_column, class_columns))
+    say(f"Listing {' and '.join(map(str, every_path))}")
+    columns = ColumnNames(path_column, label_column, class_columns)
+    found = open_source(source, layout, label_base, columns) if paths else None
+    found = with_unlabelled(found, unlabelled) if unlabelled else found
+    assert found
+    if val_fraction and not paths:
+        raise InputError("--val_fraction cuts from labelled images, and there are none.")
     if VALIDATION in found.splits and val_fraction:
         raise InputError("the source has a validation split of its own. Leave out --val_fraction.")
     asked_fraction = val_fraction
@@ -100,7 +108,7 @@ def prepare(
     say("\n".join(census.lines()))
     for note in census.notes:
         warn(note)
-    if VALIDATION not in found.splits and not val_fraction:
+    if TRAIN in found.splits and VALIDATION not in found.splits and not val_fraction:
         warn("there is no validation split. --val_fraction 0.05 would cut one from train.")
     splits = {
         split: sorted(samples, key=lambda sample: sample.file.position) for split, samples in found.splits.items()
@@ -179,9 +187,11 @@ def _build(
     )
     copies: list[LeftOut] = []
     if planned.val_fraction:
-        rows = _cut(dest, source, rows[TRAIN], pictures, converted, planned, earlier)
-    elif len(rows) > 1:
-        rows[TRAIN], copies = without_copies(samples, pictures, rows[TRAIN], rows[VALIDATION])
+        rows |= _cut(dest, source, rows[TRAIN], pictures, converted, planned, earlier)
+    for split in (UNLABELLED,) if planned.val_fraction else (TRAIN, UNLABELLED):
+        if split in rows and VALIDATION in rows:
+            rows[split], found = without_copies(samples, pictures, rows[split], rows[VALIDATION])
+            copies += found
     _warn_of_emptied_classes(source, samples, rows)
     white = max(converted.whites, default=None)
     shuffled = {split: converted.extents[shuffle(samples, own, planned.seed)] for split, own in rows.items()}
@@ -199,7 +209,7 @@ def _build(
 
 
 def _convert(run: RunTasks, spool: Path, samples: list[Sample], source: Source, planned: Manifest) -> Converted:
-    by_label = source.label_sets or source.class_names
+    by_label = [*(source.label_sets or source.class_names), ""]  # the last is for the label -1, which means none
     step = min(max(len(samples) // 64, 64), 512)
     groups = [samples[start : start + step] for start in range(0, len(samples), step)]
     chunks = [
@@ -236,6 +246,7 @@ def _cut(
     """
     assert planned.val_fraction
     samples = source.splits[TRAIN]
+    digests = converted.digests[: len(samples)]
     saved = destination.new_set_folder(dest) / "sides.npy"
     if not saved.exists():
         # A picture's random key comes from its largest file, so that adding a smaller copy later does not change its
@@ -243,11 +254,11 @@ def _cut(
         largest_first = rows[np.lexsort((converted.digests[rows], -converted.file_sizes[rows]))]
         groups = group_copies(pictures, largest_first)
         keys = [random_key("cut", planned.seed, converted.digests.item(group[0])) for group in groups]
-        sides = cut_validation(source, groups, keys, planned.val_fraction, earlier.sides(samples, converted.digests))
+        sides = cut_validation(source, groups, keys, planned.val_fraction, earlier.sides(samples, digests))
         with atomic_file(saved) as file:
             np.save(file, sides)
     sides = np.load(saved)
-    earlier.save(samples, converted.digests, sides, planned.signature)
+    earlier.save(samples, digests, sides, planned.signature)
     cut = {TRAIN: np.flatnonzero(sides == 0), VALIDATION: np.flatnonzero(sides == 1)}
     say(f"Cut {len(cut[VALIDATION]):,} of {len(rows):,} images for validation.")
     return cut

@@ -49,6 +49,7 @@ class SourceOptions:
 
 @dataclass(frozen=True)
 class PrepareOptions(SourceOptions):
+    unlabelled: Path | None = _source(None, path, "PATH", "a folder or an archive of photos that have no labels")
     sizes: Sequence[int] = _flag(
         DEFAULT_SIZES, whole_numbers, "SIZES", "short-side lengths to write (default: 160,320)", one_of="sizes"
     )
@@ -77,7 +78,8 @@ def prepare_as_asked(
     whole: Path | None, dest: Path, options: PrepareOptions, run_tasks: RunTasks | None = None
 ) -> Manifest:
     keywords = {name: getattr(options, name) for name in flags_of(PrepareOptions)}
-    source = given_source(whole, keywords.pop("train"), keywords.pop("validation"))
+    labelled = whole, keywords.pop("train"), keywords.pop("validation")
+    source = given_source(*labelled) if any(labelled) or not options.unlabelled else {}
     if strategy := keywords.pop("strategy"):
         keywords["sizes"] = sizes_for(load_table(strategy))
     return prepare(source, dest, **keywords, run_tasks=run_tasks)

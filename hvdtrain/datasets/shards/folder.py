@@ -41,6 +41,7 @@ from hvdtrain.datasets.shards.names import (
 from hvdtrain.datasets.shards.records import Fetch
 from hvdtrain.errors import InputError
 from hvdtrain.locations import cache_dir
+from hvdtrain.strategy.table import UNLABELLED
 from hvdtrain.terminal import say
 
 UNFINISHED_NAME = ".preparing"
@@ -90,9 +91,10 @@ class ShardFolder:
                 "`hvdtrain prepare` on the images."
             )
         if split and split not in self.shards:
-            fix = (
-                "`hvdtrain prepare --val_fraction 0.05` cuts one" if split == VALIDATION else "Check the table's prefix"
-            )
+            fix = {
+                VALIDATION: "`hvdtrain prepare --val_fraction 0.05` cuts one",
+                UNLABELLED: "`hvdtrain prepare --unlabelled PATH` adds one. Or give the phases `prefix: train`",
+            }.get(split, "Check the table's prefix")
             raise InputError(f"{self.path}: has no {split!r} split, only {some_of(self.shards)}. {fix}.")
 
     def absent_shards(self, split: str) -> list[InputError]:

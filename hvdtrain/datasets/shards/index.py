@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -157,7 +157,7 @@ def digest_of(rows: np.ndarray) -> str:
     return hashlib.sha256(np.ascontiguousarray(rows).view(np.uint8).data).hexdigest()
 
 
-def index_files(splits: Mapping[str, object]) -> list[str]:
+def index_files(splits: Iterable[str]) -> list[str]:
     """Returns the names of the index's files. index.json is last, so that the other files exist whenever it does."""
     return [*map(_rows_name, splits), INDEX_NAME]
 

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from hvdtrain.datasets.paths import some_of
 from hvdtrain.errors import InputError
+from hvdtrain.strategy.table import UNLABELLED
 
 TRAIN = "train"
 VALIDATION = "validation"
@@ -39,7 +40,7 @@ def find_shards(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def is_shard(name: str) -> bool:
-    return _SHARD.fullmatch(name) is not None
+    return bool(_SHARD.fullmatch(name) or re.fullmatch(rf"{UNLABELLED}-\d+-of-\d+", name))
 
 
 def is_tfds(shard_name: str) -> bool:

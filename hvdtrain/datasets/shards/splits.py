@@ -16,6 +16,7 @@ from hvdtrain.datasets.shards.index import SplitIndex
 from hvdtrain.datasets.shards.records import ADDRESS_FIELDS, Fetch, RecordReader
 from hvdtrain.errors import InputError
 from hvdtrain.stores.path import store_path
+from hvdtrain.strategy.table import UNLABELLED
 
 
 class Split:
@@ -29,7 +30,9 @@ class Split:
         combinations: Combinations | None = None,
         fetch: Fetch | None = None,
         white: int | None = None,
+        is_labelled: bool = True,
     ) -> None:
+        self.is_labelled = is_labelled  # if not, every label is -1
         self.count = len(index.rows)
         self.class_names = classes.names
         # The fingerprint depends only on the contents, so it is the same on every host and for every copy.
@@ -53,7 +56,8 @@ class Split:
 
     def targets(self, indices: np.ndarray) -> np.ndarray:
         """Returns the model's targets: a class for each image, or a multi-hot row in multi-label data."""
-        return self._label_sets.multi_hot(self._stored[indices]) if self._label_sets else self._stored[indices]
+        stored = self._stored[indices]
+        return self._label_sets.multi_hot(stored) * self.is_labelled if self._label_sets else stored
 
     def class_counts(self) -> np.ndarray:
         if self._label_sets:
@@ -62,6 +66,8 @@ class Split:
 
     def matched_to(self, class_names: Sequence[str], is_multi_label: bool) -> LabelMap:
         """Returns the mapping from this split's classes to the outputs of a model with `class_names`, for scoring."""
+        if not self.is_labelled:
+            raise UnmatchedClasses("its images have no labels.")
         if is_multi_label:
             return match_classes(self.class_names, class_names)
         if self.is_multi_label:
@@ -113,4 +119,5 @@ def open_split(
     shards.require_shards(prefix)
     index = shards.index(on_progress)
     classes = shards.classes(index, label_base)
-    return Split(shards.local, index.splits[prefix], classes, index.label_sets, shards.fetch, index.white)
+    is_labelled = prefix != UNLABELLED
+    return Split(shards.local, index.splits[prefix], classes, index.label_sets, shards.fetch, index.white, is_labelled)

@@ -19,9 +19,10 @@ from hvdtrain.datasets.sources.layouts import LAYOUTS
 from hvdtrain.datasets.sources.layouts.tag_folders import images_in_several_classes
 from hvdtrain.datasets.sources.naming import split_in, split_kind
 from hvdtrain.datasets.sources.readings import Doubt, FlagDoubt, Reading, as_word, outright
-from hvdtrain.datasets.sources.source import Source
+from hvdtrain.datasets.sources.source import Sample, Source
 from hvdtrain.datasets.sources.trees import ARCHIVE_SUFFIX, Tree, open_tree
 from hvdtrain.errors import InputError
+from hvdtrain.strategy.table import UNLABELLED
 
 Given = Path | Mapping[str, Path]  # a whole source, or a folder, archive or list for each split
 
@@ -39,6 +40,14 @@ def open_source(
         return _open_splits(given, layout, label_base, columns)
     except Doubt as doubt:
         raise Doubt(doubt.cause, (_completed(it, doubt, given, layout, columns) for it in doubt.readings)) from doubt
+
+
+def with_unlabelled(source: Source | None, path: Path) -> Source:
+    """Adds every image in a folder or an archive, at any depth, as the split that has no labels."""
+    if not (images := open_tree(path).images()):
+        raise InputError(f"--unlabelled {path}: holds no images. Check the path.")
+    source = source or Source("--unlabelled says so", [], {}, layout=UNLABELLED)
+    return replace(source, splits=source.splits | {UNLABELLED: [Sample(name, -1, it) for name, it in images.items()]})
 
 
 def _completed(reading: Reading, doubt: Doubt, given: Given, layout: str | None, columns: ColumnNames) -> Reading:

@@ -1,28 +1,63 @@
-"""Maps the tensor names of ConvNeXt in timm, torchvision and transformers to ours."""
+"""Maps the tensor names of ConvNeXt in timm, torchvision and transformers to ours, and back."""
 
 from collections.abc import Iterator
 
+from hvdtrain.errors import InputError
+from hvdtrain.models.convnext import ConvNeXt
 from hvdtrain.models.hub.config import Config
-from hvdtrain.models.hub.family import IN_SEQUENTIAL, Family, Found, Tensors, any_matches, blocks_by_stage, shape_of
+from hvdtrain.models.hub.family import (
+    Described,
+    Family,
+    Found,
+    Library,
+    Tensors,
+    any_matches,
+    blocks_by_stage,
+    shape_of,
+)
+from hvdtrain.models.spec import ModelSpec
 from hvdtrain.strategy.model_names import PRESETS
 
-_ROOT = r"(?:convnext\.)?"
-_STAGE = rf"(?:{_ROOT}encoder\.)?stages\.(?P<s>\d)\."
-_BLOCK = _STAGE + r"(?:blocks|layers)\.(?P<b>\d+)\."
+_BLOCK = "stage{S}_block{B}_"
+_TIMM = {
+    "stem.0": "stem_conv",
+    "stem.1": "stem_norm",
+    "stages.{s}.downsample.0": "stage{S}_block1_downsample_norm",
+    "stages.{s}.downsample.1": "stage{S}_block1_downsample_conv",
+    "stages.{s}.blocks.{b}.conv_dw": _BLOCK + "depthwise",
+    "stages.{s}.blocks.{b}.norm": _BLOCK + "norm",
+    "stages.{s}.blocks.{b}.mlp.fc{N}": _BLOCK + "mlp{N}",
+    "stages.{s}.blocks.{b}.gamma": _BLOCK + "layer_scale",
+    "head.norm": "head_norm",
+    "head.fc": "head",
+}
+_TRANSFORMERS = {
+    "embeddings.patch_embeddings": "stem_conv",
+    "embeddings.layernorm": "stem_norm",
+    "encoder.stages.{s}.downsampling_layer.0": "stage{S}_block1_downsample_norm",
+    "encoder.stages.{s}.downsampling_layer.1": "stage{S}_block1_downsample_conv",
+    "encoder.stages.{s}.layers.{b}.dwconv": _BLOCK + "depthwise",
+    "encoder.stages.{s}.layers.{b}.layernorm": _BLOCK + "norm",
+    "encoder.stages.{s}.layers.{b}.pwconv{N}": _BLOCK + "mlp{N}",
+    "encoder.stages.{s}.layers.{b}.layer_scale_parameter": _BLOCK + "layer_scale",
+    "layernorm": "head_norm",
+    "classifier": "head",
+}
+_TIMMS_NAMES = {"convnext_t": "convnext_tiny", "convnext_s": "convnext_small", "convnext_b": "convnext_base"}
 
 
 def _torchvisions_layers() -> Iterator[tuple[str, str]]:
-    """Yields name patterns for torchvision, which numbers the stem, stages and downsampling layers in one sequence."""
-    yield r"features\.0\.0", "stem_conv"
-    yield r"features\.0\.1", "stem_norm"
-    yield r"classifier\.0", "head_norm"
-    roles = {r"block\.0": "depthwise", r"block\.2": "norm", r"block\.3": "mlp1", r"block\.5": "mlp2"}
+    """Yields the names of torchvision, which numbers the stem, stages and downsampling layers in one sequence."""
+    yield "features.0.0", "stem_conv"
+    yield "features.0.1", "stem_norm"
+    yield "classifier.0", "head_norm"
+    roles = {"block.0": "depthwise", "block.2": "norm", "block.3": "mlp1", "block.5": "mlp2"}
     for stage in range(1, 5):
         for theirs, role in (roles | {"layer_scale": "layer_scale"}).items():
-            yield rf"features\.{2 * stage - 1}\.(?P<b>\d+)\.{theirs}", f"stage{stage}_block{{}}_{role}"
+            yield f"features.{2 * stage - 1}.{{b}}.{theirs}", f"stage{stage}_block{{B}}_{role}"
     for stage in range(2, 5):
-        yield rf"features\.{2 * stage - 2}\.0", f"stage{stage}_block1_downsample_norm"
-        yield rf"features\.{2 * stage - 2}\.1", f"stage{stage}_block1_downsample_conv"
+        yield f"features.{2 * stage - 2}.0", f"stage{stage}_block1_downsample_norm"
+        yield f"features.{2 * stage - 2}.1", f"stage{stage}_block1_downsample_conv"
 
 
 def _identify(tensors: Tensors, config: Config) -> Found:
@@ -44,23 +79,30 @@ def _identify(tensors: Tensors, config: Config) -> Found:
     return Found(name, tensors, options, shown)
 
 
+def _describe(model: ConvNeXt, spec: ModelSpec, tensors: Tensors, size: tuple[int, int], library: Library) -> Described:
+    shape = {"depths": model.depths, "patch_size": model.patch}
+    if library == "timm":
+        if len(model.depths) != 4:
+            raise InputError(f"timm's ConvNeXt has 4 stages, and this one has {len(model.depths)}.")
+        arguments = shape | {"dims": model.widths, "ls_init_value": model.layer_scale}
+        return Described(_TIMMS_NAMES[spec.name], {"model_args": arguments}, tensors)
+    config = {
+        "model_type": "convnext",
+        "num_stages": len(model.depths),
+        "hidden_sizes": model.widths,
+        "layer_scale_init_value": model.layer_scale or 0.0,
+        "layer_norm_eps": model.head_epsilon,
+    }
+    return Described("ConvNext", config | shape, tensors)
+
+
 CONVNEXT = Family(
     "ConvNeXt",
     model_types=("convnext",),
     architectures="convnext_(atto|femto|pico|nano|tiny|small|base|large|xlarge)",
-    layers={
-        **dict(_torchvisions_layers()),
-        rf"stem\.0|{_ROOT}embeddings\.patch_embeddings": "stem_conv",
-        rf"stem\.1|{_ROOT}embeddings\.layernorm": "stem_norm",
-        rf"head\.norm|{_ROOT}layernorm": "head_norm",
-        rf"(?:head\.fc|classifier){IN_SEQUENTIAL}": "head",
-        _STAGE + r"(?:downsample|downsampling_layer)\.0": "stage{}_block1_downsample_norm",
-        _STAGE + r"(?:downsample|downsampling_layer)\.1": "stage{}_block1_downsample_conv",
-        _BLOCK + r"(?:conv_dw|dwconv)": "stage{}_block{}_depthwise",
-        _BLOCK + r"(?:norm|layernorm)": "stage{}_block{}_norm",
-        _BLOCK + r"(?:mlp\.fc|pwconv)(\d)": "stage{}_block{}_mlp{}",
-        _BLOCK + r"(?:gamma|layer_scale_parameter)": "stage{}_block{}_layer_scale",
-    },
+    ours=ConvNeXt,
+    names={"timm": _TIMM, "transformers": _TRANSFORMERS, "torchvision": dict(_torchvisions_layers())},
+    describe=_describe,
     identify=_identify,
     implied=lambda names, _: {"model_type": "convnext"} if any_matches(r"embeddings\.", names) else {},
     supported={

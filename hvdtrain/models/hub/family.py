@@ -1,22 +1,22 @@
-"""Describes how to read one model family's weights, and renames and transposes tensors for all families."""
+"""Describes how to read and write one model family's weights, and checks what is read."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from hvdtrain.errors import InputError
+from hvdtrain.models.architecture import Architecture
 from hvdtrain.models.hub.config import Config
+from hvdtrain.models.hub.names import Names, in_keras_order, our_name
+from hvdtrain.models.spec import ModelSpec
 
 Tensors = dict[str, np.ndarray]
+Library = Literal["timm", "transformers"]
 
 TORCH_BN_EPSILON = 1e-5
-IN_SEQUENTIAL = r"(?:\.\d)*"  # matches the suffix of a head that was replaced by, say, Sequential(Dropout, Linear)
-# The prefixes that DistributedDataParallel, torch.compile, Lightning and transformers add to tensor names.
-_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|model|timm_model)\.")
-_NORM_KINDS = {"weight": "gamma", "bias": "beta", "running_mean": "moving_mean", "running_var": "moving_variance"}
 # The classes of transformers that have no head, or whose head reads the same features as ours.
 _STOCK_CLASSES = (
     r"(TF|Flax)?(ViT|Dinov2|ResNet|ConvNext|MobileNetV2|TimmWrapper)(Model|Backbone|ForImageClassification)"
@@ -34,15 +34,25 @@ class Found(NamedTuple):
     bn_epsilon: float | None = None
 
 
+class Described(NamedTuple):
+    """One of our models in a library's terms."""
+
+    name: str  # timm's architecture, or the start of the name of transformers' class
+    config: dict[str, Any]
+    tensors: Tensors  # under our names, but divided and shaped as in the library
+    spelling: str | None = None  # the family's `names` to write, if not the library's
+
+
 @dataclass(frozen=True)
 class Family:
     title: str
     model_types: tuple[str, ...]  # transformers' names for it
     architectures: str  # a pattern for timm's `architecture`
-    # Maps a pattern for the source's layer or bare parameter to our layer name. A named group matches an index that
-    # counts from 0, and is converted to ours, which counts from 1.
-    layers: Mapping[str, str]
+    ours: type[Architecture]
+    names: Mapping[str, Names]  # by library, or by another spelling that is only read
     identify: Callable[[Tensors, Config], Found]
+    # Takes our architecture, spec, tensors and image size. Raises InputError if the library has no such model.
+    describe: Callable[[Any, ModelSpec, Tensors, tuple[int, int], Library], Described]
     implied: Callable[[Collection[str], Tensors], dict[str, Any]]  # infers config keys from the tensors' names
     # Every accepted config key is either shared by all families or listed in one of the next four fields.
     supported: Mapping[str, tuple[Any, ...]]  # keys that may change the computation, with the values that we support
@@ -79,14 +89,14 @@ class Family:
                 )
 
     def knows(self, name: str) -> bool:
-        return self._our_name(name) is not None
+        return our_name(name, self.names.values()) is not None
 
     def converted(self, theirs: Tensors) -> Tensors:
         tensors = {}
         for name, value in theirs.items():
             if re.search(rf"num_batches_tracked$|{self.unused}", name):
                 continue
-            if (ours := self._our_name(name)) is None:
+            if (ours := our_name(name, self.names.values())) is None:
                 raise InputError(f"its tensor {name:.200} is not part of a plain {self.title}.")
             if ours in tensors and ours.startswith("head/") and re.search(r"\.\d\.\w+$", name):
                 raise InputError(f"has a head of several layers, such as {name}, and hvdtrain's heads have one.")
@@ -97,7 +107,7 @@ class Family:
                     f"its tensor {name:.200} is of type {value.dtype}. Quantised weights mean nothing without their "
                     "scales: choose the float16, bfloat16 or float32 ones."
                 )
-            tensors[ours] = np.ascontiguousarray(_in_keras_order(value, ours), np.float32)
+            tensors[ours] = np.ascontiguousarray(in_keras_order(value, ours), np.float32)
             if not np.isfinite(tensors[ours]).all():
                 raise InputError(f"its tensor {name:.200} holds NaN or infinity.")
         if "head/kernel" in tensors:
@@ -106,20 +116,6 @@ class Family:
             tensors.setdefault("head/bias", np.zeros(tensors["head/kernel"].shape[-1:], np.float32))
         return tensors
 
-    def _our_name(self, name: str) -> str | None:
-        name = _WRAPPERS.sub("", name).replace(".in_proj_", ".in_proj.")  # as torch's own attention names its layer
-        layer, _, kind = name.rpartition(".")
-        if kind not in _NORM_KINDS:  # a bare parameter, which our models store as a layer's kernel
-            layer = name
-            kind = "weight"
-        for pattern, template in self.layers.items():
-            if match := re.fullmatch(pattern, layer):
-                from_zero = set(match.re.groupindex.values())
-                ours = template.format(*(int(it) + (group in from_zero) for group, it in enumerate(match.groups(), 1)))
-                kinds = _NORM_KINDS if re.search(r"_(bn|norm)\d?$", ours) else {"weight": "kernel"}
-                return f"{ours}/{kinds.get(kind, kind)}"
-        return None
-
 
 def _has(config: Config, key: str) -> str:
     return f"its config.json has {key:.80} {config.settings[key]!r:.80}"
@@ -127,14 +123,6 @@ def _has(config: Config, key: str) -> str:
 
 def any_matches(pattern: str, names: Collection[str]) -> bool:
     return any(re.search(pattern, name) for name in names)
-
-
-def _in_keras_order(value: np.ndarray, name: str) -> np.ndarray:
-    if value.ndim == 4:  # from (out, in, height, width)
-        return value.transpose(2, 3, 0, 1) if "_depthwise" in name else value.transpose(2, 3, 1, 0)
-    if name.endswith("_layer_scale/kernel"):  # a learned vector
-        return value.reshape(1, -1)
-    return value.T if value.ndim == 2 else value
 
 
 def shape_of(tensors: Tensors, name: str, axes: int) -> tuple[int, ...]:

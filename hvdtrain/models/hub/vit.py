@@ -1,4 +1,4 @@
-"""Maps the tensor names of ViT, DeiT, DeiT III and DINOv2 in timm, torchvision and transformers to ours."""
+"""Maps the tensor names of ViT, DeiT, DeiT III and DINOv2 in timm, torchvision and transformers to ours, and back."""
 
 import math
 import re
@@ -9,16 +9,73 @@ import numpy as np
 
 from hvdtrain.errors import InputError
 from hvdtrain.models.hub.config import Config
-from hvdtrain.models.hub.family import IN_SEQUENTIAL, Family, Found, Tensors, any_matches, shape_of
+from hvdtrain.models.hub.family import Family, Found, Tensors, any_matches, shape_of
 from hvdtrain.models.hub.preprocessing import IMAGENET_MEAN, IMAGENET_STD
+from hvdtrain.models.hub.vit_writing import describe_vit
+from hvdtrain.models.vit import ViT
 from hvdtrain.strategy.model_names import PRESETS
 
 _TIMMS_HEADS = {"tiny": 3, "small": 6, "medium": 8, "base": 12, "large": 16, "huge": 16}
 _HEADS_OF_WIDTH = {192: 3, 384: 6, 512: 8, 768: 12, 1024: 16, 1280: 16}
-_ROOT = r"(?:vit\.|dinov2\.)?"
-_TIMMS_BLOCK = r"blocks\.(?P<b>\d+)\."
-_TORCHVISIONS_BLOCK = r"encoder\.layers\.encoder_layer_(?P<b>\d+)\."
-_BLOCK = _ROOT + r"(?:encoder\.layer|layers)\.(?P<b>\d+)\."  # transformers 5 uses `layers`
+_ROLES = ("query", "key", "value")
+_TIMM = {
+    "patch_embed.proj": "stem_conv",
+    "cls_token": "stem_class_token",
+    "pos_embed": "stem_position_embedding",
+    "blocks.{b}.norm{N}": "block{B}_norm{N}",
+    "blocks.{b}.attn.qkv": "block{B}_qkv",
+    "blocks.{b}.attn.proj": "block{B}_projection",
+    "blocks.{b}.mlp.fc{N}": "block{B}_mlp{N}",
+    "blocks.{b}.ls1.gamma": "block{B}_attention_layer_scale",
+    "blocks.{b}.ls2.gamma": "block{B}_mlp_layer_scale",
+    "norm": "final_norm",
+    "head": "head",
+}
+_TORCHVISION = {
+    "conv_proj": "stem_conv",
+    "class_token": "stem_class_token",
+    "encoder.pos_embedding": "stem_position_embedding",
+    "encoder.layers.encoder_layer_{b}.ln_{N}": "block{B}_norm{N}",
+    "encoder.layers.encoder_layer_{b}.self_attention.in_proj": "block{B}_qkv",
+    "encoder.layers.encoder_layer_{b}.self_attention.out_proj": "block{B}_projection",
+    "encoder.layers.encoder_layer_{b}.mlp.0": "block{B}_mlp1",
+    "encoder.layers.encoder_layer_{b}.mlp.3": "block{B}_mlp2",
+    "encoder.layers.encoder_layer_{b}.mlp.linear_{N}": "block{B}_mlp{N}",
+    "encoder.ln": "final_norm",
+    "heads.head": "head",
+}
+_TRANSFORMERS = {
+    "embeddings.patch_embeddings.projection": "stem_conv",
+    "embeddings.cls_token": "stem_class_token",
+    "embeddings.position_embeddings": "stem_position_embedding",
+    **{"encoder.layer.{b}.attention.attention." + role: "block{B}_" + role for role in _ROLES},
+    "encoder.layer.{b}.attention.output.dense": "block{B}_projection",
+    "layernorm": "final_norm",
+    "classifier": "head",
+}
+_TRANSFORMERS_VIT = _TRANSFORMERS | {
+    "encoder.layer.{b}.layernorm_before": "block{B}_norm1",
+    "encoder.layer.{b}.layernorm_after": "block{B}_norm2",
+    "encoder.layer.{b}.intermediate.dense": "block{B}_mlp1",
+    "encoder.layer.{b}.output.dense": "block{B}_mlp2",
+    "pooler.dense": "pooler",
+}
+_DINOV2 = _TRANSFORMERS | {
+    "embeddings.mask_token": "mask_class_token",
+    "encoder.layer.{b}.norm{N}": "block{B}_norm{N}",
+    "encoder.layer.{b}.mlp.fc{N}": "block{B}_mlp{N}",
+    "encoder.layer.{b}.layer_scale1.lambda1": "block{B}_attention_layer_scale",
+    "encoder.layer.{b}.layer_scale2.lambda1": "block{B}_mlp_layer_scale",
+}
+# transformers 5 saves the names above, but its modules have these.
+_PROJECTIONS = {
+    **{"encoder.layer.{b}.attention." + f"{role[0]}_proj": "block{B}_" + role for role in _ROLES},
+    "encoder.layer.{b}.attention.o_proj": "block{B}_projection",
+}
+_IN_MEMORY = _PROJECTIONS | {
+    theirs.replace("encoder.layer.", "layers."): ours
+    for theirs, ours in (_TRANSFORMERS_VIT | _DINOV2 | _PROJECTIONS).items()
+}
 _TRANSFORMERS_HEADS = 12  # the default in transformers
 _POSITIONS = "stem_position_embedding/kernel"
 _TOKEN = "stem_class_token/kernel"
@@ -34,7 +91,7 @@ def _implied(names: Collection[str], tensors: Tensors) -> dict[str, Any]:
     keys: dict[str, Any] = {"input_size": (3, side, side)} if "head/kernel" in tensors else {}
     if any_matches(r"embeddings\.", names):
         keys["model_type"] = "dinov2" if has_layer_scale else "vit"
-    if has_layer_scale or any_matches(_TORCHVISIONS_BLOCK, names):
+    if has_layer_scale or any_matches("encoder_layer_", names):
         keys |= {"mean": IMAGENET_MEAN, "std": IMAGENET_STD, "num_heads": _HEADS_OF_WIDTH.get(width)}
     return keys
 
@@ -93,7 +150,7 @@ def _heads(config: Config) -> Any:
 def _with_joined_qkv(tensors: Tensors) -> Tensors:
     joined = dict(tensors)
     for query in (name for name in tensors if re.fullmatch(r"block\d+_query/\w+", name)):
-        parts = [query.replace("query", role) for role in ("query", "key", "value")]
+        parts = [query.replace("query", role) for role in _ROLES]
         if all(name in tensors and tensors[name].shape == tensors[query].shape for name in parts):
             joined[query.replace("query", "qkv")] = np.concatenate([joined.pop(name) for name in parts], axis=-1)
     return joined
@@ -115,35 +172,15 @@ VIT = Family(
     "ViT",
     model_types=("vit", "dinov2"),
     architectures=rf"(vit|deit3?)_({'|'.join(_TIMMS_HEADS)})_patch\d+_(\d+|dinov2)",
-    layers={
-        rf"patch_embed\.proj|conv_proj|{_ROOT}embeddings\.patch_embeddings\.projection": "stem_conv",
-        rf"cls_token|class_token|{_ROOT}embeddings\.cls_token": "stem_class_token",
-        rf"pos_embed|encoder\.pos_embedding|{_ROOT}embeddings\.position_embeddings": "stem_position_embedding",
-        rf"norm|encoder\.ln|{_ROOT}layernorm": "final_norm",
-        rf"(?:head|heads\.head|classifier){IN_SEQUENTIAL}": "head",
-        _TIMMS_BLOCK + r"norm(\d)": "block{}_norm{}",
-        _TIMMS_BLOCK + r"attn\.qkv": "block{}_qkv",
-        _TIMMS_BLOCK + r"attn\.proj": "block{}_projection",
-        _TIMMS_BLOCK + r"mlp\.fc(\d)": "block{}_mlp{}",
-        _TIMMS_BLOCK + r"ls1\.gamma": "block{}_attention_layer_scale",
-        _TIMMS_BLOCK + r"ls2\.gamma": "block{}_mlp_layer_scale",
-        _TORCHVISIONS_BLOCK + r"ln_(\d)": "block{}_norm{}",
-        _TORCHVISIONS_BLOCK + r"self_attention\.in_proj": "block{}_qkv",
-        _TORCHVISIONS_BLOCK + r"self_attention\.out_proj": "block{}_projection",
-        _TORCHVISIONS_BLOCK + r"mlp\.(?:0|linear_1)": "block{}_mlp1",
-        _TORCHVISIONS_BLOCK + r"mlp\.(?:3|linear_2)": "block{}_mlp2",
-        _BLOCK + r"(?:layernorm_before|norm1)": "block{}_norm1",
-        _BLOCK + r"(?:layernorm_after|norm2)": "block{}_norm2",
-        **{
-            _BLOCK + rf"attention\.(?:attention\.{role}|{role[0]}_proj)": f"block{{}}_{role}"
-            for role in ("query", "key", "value")
-        },
-        _BLOCK + r"attention\.(?:output\.dense|o_proj)": "block{}_projection",
-        _BLOCK + r"(?:intermediate\.dense|mlp\.fc1)": "block{}_mlp1",
-        _BLOCK + r"(?:output\.dense|mlp\.fc2)": "block{}_mlp2",
-        _BLOCK + r"layer_scale1\.lambda1": "block{}_attention_layer_scale",
-        _BLOCK + r"layer_scale2\.lambda1": "block{}_mlp_layer_scale",
+    ours=ViT,
+    names={
+        "timm": _TIMM,
+        "transformers": _TRANSFORMERS_VIT,
+        "dinov2": _DINOV2,
+        "transformers 5": _IN_MEMORY,
+        "torchvision": _TORCHVISION,
     },
+    describe=describe_vit,
     identify=_identify,
     implied=_implied,
     supported={
