@@ -29,7 +29,7 @@ def text_line(record: Record) -> str | None:
         return (
             f"Log @train: steps@{r['step']} epoch@{r['epoch']:.1f} im/s@{r['images_per_second']:.2f} "
             f"loss@{r['loss']:.3f} total_loss@{r['total_loss']:.3f} lr@{r['lr']:.5f} bs@{r['batch_size']} "
-            f"sz@{r['image_size'][0]} top5@{r['top5']:.4f} tm@{r['seconds']:.2f}"
+            f"sz@{r['image_size'][0]} top5@{r.get('top5', math.nan):.4f} tm@{r['seconds']:.2f}"
         )
     if r["kind"] == "eval":
         return (

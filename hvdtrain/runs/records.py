@@ -24,7 +24,7 @@ class _TimedRecord(_AnyRecord):
     epoch: float
     seconds: float
     loss: float | None
-    top5: float | None
+    top5: float | None = None  # a step on unlabelled images has none
 
 
 class _TrainRecord(_TimedRecord):
@@ -37,6 +37,7 @@ class _TrainRecord(_TimedRecord):
 
 class _EvalRecord(_TimedRecord):
     top1: float
+    top5: float | None
     number: int
     time: str
 

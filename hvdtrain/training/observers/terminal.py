@@ -69,8 +69,9 @@ def progress_detail(plan: Plan, record: Record) -> str:
     )
     speed = record["images_per_second"]
     left = duration(pixels_left / math.prod(record["image_size"]) / speed)
+    accuracy = f"top-1 {record['top1']:.0%}, " if "top1" in record else ""
     return (
-        f"phase {record['phase']}/{len(plan.phases)}, loss {record['loss']:.3f}, top-1 {record['top1']:.0%}, "
+        f"phase {record['phase']}/{len(plan.phases)}, loss {record['loss']:.3f}, {accuracy}"
         f"{speed:,.0f} img/s, input wait {record['input_wait']:.0%}, {left} left"
     )
 
@@ -117,7 +118,8 @@ def _place(record: Record) -> list[str]:
 
 def _scores(scores: Record) -> list[str]:
     loss = math.nan if scores["loss"] is None else scores["loss"]
-    return [format(loss, ".3f" if abs(loss) < 999 else ".1e"), f"{scores['top1']:.2%}", f"{scores['top5']:.2%}"]
+    accuracies = [f"{scores[it]:.2%}" if it in scores else "-" for it in ("top1", "top5")]
+    return [format(loss, ".3f" if abs(loss) < 999 else ".1e"), *accuracies]
 
 
 def _aligned(cells: Sequence[str], widths: Sequence[int] = tuple(_WIDTHS.values())) -> str:
