@@ -18,7 +18,7 @@ def mean_loss(losses: np.ndarray) -> float | None:
     return math.fsum(losses) / len(losses) if np.isfinite(losses).all() else None
 
 
-def interval(hits: ArrayLike, counts: ArrayLike) -> list[float]:
+def interval(score: str, hits: ArrayLike, counts: ArrayLike) -> dict[str, float]:
     """Returns Wilson's 95% interval for a share, or for the mean of several independent shares.
 
     The shares' distances to their own limits add in quadrature (Zou and Donner 2008)."""
@@ -27,7 +27,8 @@ def interval(hits: ArrayLike, counts: ArrayLike) -> list[float]:
     centre = (shares + pull / 2) / (1 + pull)
     reach = np.sqrt(pull * shares * (1 - shares) + pull**2 / 4) / (1 + pull)
     below, above = (np.linalg.norm(centre + side * reach - shares) / np.size(shares) for side in (-1, 1))
-    return [max(0.0, float(np.mean(shares) - below)), min(1.0, float(np.mean(shares) + above))]
+    mean = float(np.mean(shares))
+    return {f"{score}_low": max(0.0, mean - float(below)), f"{score}_high": min(1.0, mean + float(above))}
 
 
 def is_only_answer(is_given: np.ndarray, is_right: np.ndarray) -> bool:

@@ -55,7 +55,8 @@ class MultiLabelScores:
             "loss": counting.mean_loss(self.images.losses),
             "map": _mean(self.average_precisions[~np.isnan(self.average_precisions)]),
             "f1": 2 * int(np.sum(self.labels.logits > 0)) / max(yeses_and_labels, 1),
-            "intervals": {f"top{k}": counting.interval(np.sum(ranks < k), len(ranks)) for k in (1, 5) if len(ranks)},
+            **(counting.interval("top1", np.sum(ranks < 1), len(ranks)) if len(ranks) else {}),
+            **(counting.interval("top5", np.sum(ranks < 5), len(ranks)) if len(ranks) else {}),
             **self.user_metrics,
         }
 

@@ -32,10 +32,9 @@ class SingleLabelScores:
             "top5": top5,
             "loss": counting.mean_loss(self.losses),
             "balanced_top1": float(np.mean(hits[counts > 0] / counts[counts > 0])),
-            "intervals": {
-                **{f"top{k}": counting.interval(np.sum(self.ranks < k), len(self.ranks)) for k in (1, 5)},
-                "balanced_top1": counting.interval(hits[counts > 0], counts[counts > 0]),
-            },
+            **counting.interval("top1", np.sum(self.ranks < 1), len(self.ranks)),
+            **counting.interval("top5", np.sum(self.ranks < 5), len(self.ranks)),
+            **counting.interval("balanced_top1", hits[counts > 0], counts[counts > 0]),
             **self.user_metrics,
         }
 

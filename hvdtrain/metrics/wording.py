@@ -1,6 +1,6 @@
 """Describes evaluation metrics in sentences."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 _WORTH_TELLING_APART = 0.005
@@ -13,15 +13,15 @@ def describe_scores(scores: Mapping[str, Any]) -> str:
     top5 = scores["top5"]
     words = f"top-1 {top1:.2%}, top-5 {top5:.2%} (errors {1 - top1:.2%} and {1 - top5:.2%})"
     words += f" on {scores['count']:,} samples."
-    if limits := scores.get("intervals", {}).get("top1"):
-        words += f" Top-1's 95% interval is {describe_interval(limits)}."
+    if "top1_low" in scores:
+        words += f" Top-1's 95% interval is {describe_interval(scores)}."
     if abs(scores.get("balanced_top1", top1) - top1) >= _WORTH_TELLING_APART:
         words += f" With every class counting the same, top-1 is {scores['balanced_top1']:.2%}."
     return words
 
 
-def describe_interval(limits: Sequence[float]) -> str:
-    return f"{limits[0]:.1%} to {limits[1]:.1%}"
+def describe_interval(scores: Mapping[str, Any]) -> str:
+    return f"{scores['top1_low']:.1%} to {scores['top1_high']:.1%}"
 
 
 def describe_earlier_best(summary: Mapping[str, Any]) -> str:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from hvdtrain import InputError
-from hvdtrain.metrics.counting import calibration_error
+from hvdtrain.metrics.counting import calibration_error, interval
 from hvdtrain.metrics.findings import find_details
 from hvdtrain.metrics.single_label import NO_ANSWER, SingleLabelScores
 from hvdtrain.runs.details import read_details, remove_details, write_details
@@ -101,3 +101,15 @@ def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "details.json").write_text(json.dumps({"format": 99, "hvdtrain": "9", "scores": {}}))
     with pytest.raises(InputError, match="needs a newer hvdtrain"):
         read_details(tmp_path)
+
+
+def test_the_interval_is_wilsons():
+    assert interval("x", 81, 263) == pytest.approx({"x_low": 0.2553, "x_high": 0.3662}, abs=1e-4)  # Newcombe 1998
+    assert interval("x", 0, 20) == pytest.approx({"x_low": 0, "x_high": 0.1611}, abs=1e-4)
+
+
+def test_the_interval_of_a_mean_over_classes_covers_the_truth():
+    recalls = np.array([0.95, 0.8, 0.5])
+    counts = np.array([200, 50, 12])
+    limits = [interval("x", hits, counts) for hits in np.random.default_rng(0).binomial(counts, recalls, (1000, 3))]
+    assert 0.93 < np.mean([it["x_low"] <= recalls.mean() <= it["x_high"] for it in limits]) < 0.97

@@ -99,20 +99,24 @@ def test_a_subset_is_known_by_its_images_where_all_classes_are_listed():
         (SYNSETS, HUGGING_FACE, range(1000)),
         (SYNSETS, IN_TEXT_ORDER, [int(name) for name in IN_TEXT_ORDER]),
         ("abc", "cab", [2, 0, 1]),
-        ("abc", "abd", None),
-        ("abc", "123", None),
-        ("abc", "ab", None),
+        ("abc", "bdA", [1, None, 0]),
+        ("abc", "123", [None] * 3),
+        ("0123", "012", [None] * 3),
+        ("abc", "cb", [2, 1]),
+        ("ab", "bac", [1, 0, None]),
     ],
-    ids=["english", "numbers", "reordered", "others", "from 1", "fewer"],
+    ids=["english", "numbers", "reordered", "others", "from 1", "bare numbers", "fewer", "more"],
 )
-def test_fine_tuning_keeps_a_head_for_the_same_classes(old, new, columns):
+def test_fine_tuning_keeps_the_heads_weights_for_each_class_that_it_knows(old, new, columns):
     old, new = (ModelSpec("tests.user_models:without_dropout", tuple(names)) for names in (old, new))
     given = tensors_of(build_model(old, seed=0))
     model = build_model(new, seed=1)
     given["dense.0/bias"] = np.arange(old.classes, dtype=np.float32)
     tensors = transplant(Pretrained("toy", old, given, View(image_size=(8, 8))), model, new)
     for name in "dense.0/kernel", "dense.0/bias":
-        assert np.array_equal(tensors[name], given[name][..., columns] if columns else tensors_of(model)[name])
+        fresh = tensors_of(model)[name]
+        expected = [fresh[..., label] if it is None else given[name][..., it] for label, it in enumerate(columns)]
+        assert np.array_equal(tensors[name], np.stack(expected, axis=-1))
 
 
 def read_outline(folder, config, classes=2, prefixes=("",)):

@@ -50,7 +50,7 @@ def test_eval_scores_a_folder_of_photos_as_it_does_the_prepared_set(cli, trained
         json.loads(cli("eval", trained, it, "--json")) for it in (tiny_data.parent / "source/val", tiny_data)
     )
     assert photos["count"] == 101 and photos["top1"] == pytest.approx(prepared["top1"], abs=0.03)
-    low, high = photos["intervals"]["top1"]
+    low, high = photos["top1_low"], photos["top1_high"]
     assert low <= photos["top1"] <= high and 0.03 < high - low < 0.2
 
 

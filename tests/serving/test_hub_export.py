@@ -22,7 +22,7 @@ SCRIPT = Path(__file__).with_name("pytorch_client.py")
 LIBRARIES = ["timm", "transformers"]
 CLASSES = ("cat", "=dog", "é")
 VIT = {"depth": 2, "width": 24, "heads": 2, "patch": 8, "grid": 3}
-CONVNEXT = {"depths": [1, 1, 2, 1], "widths": [8, 16, 24, 32], "patch": 2}
+CONVNEXT = {"depths": [1, 1, 2, 1], "widths": [8, 16, 24, 32], "patch": 3}
 SPECS = {
     "resnet": ModelSpec("resnet18", CLASSES, embedding=5),
     "bottleneck": ModelSpec("resnet50", ()),
@@ -82,6 +82,7 @@ def test_an_export_reads_back_as_the_same_model(tmp_path, library, name):
         ("timm", replace(SPECS["vit"], white=4095), {}, "more than 8 bits"),
         ("timm", replace(SPECS["vit"], options=VIT | {"epsilon": 0.1}), {}, "would give other results"),
         ("timm", replace(SPECS["vit"], options=VIT | {"pool": "token_and_mean"}), {}, "Export for transformers"),
+        ("timm", replace(SPECS["convnext"], options=CONVNEXT | {"patch": 2}), {}, "after patches of 2"),
         ("transformers", SPECS["convnext"], {"image_size": (32, 48)}, "not square"),
     ],
 )

@@ -6,7 +6,6 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from ruamel.yaml import YAML
 
 from hvdtrain.engine.network import WeightGroups
 from hvdtrain.models.hub.names import our_name
@@ -30,7 +29,9 @@ RECIPES = {
 
 
 def imported(cli, tmp_path, arguments, expect=0):
-    YAML().dump(arguments, tmp_path / "args.yaml")
+    # timm's PyYAML reads 1e-06 as text.
+    texts = {name: f"{it:.6e}" if isinstance(it, float) else json.dumps(it) for name, it in arguments.items()}
+    (tmp_path / "args.yaml").write_text("".join(f"{name}: {it}\n" for name, it in texts.items()))
     output = cli("import-args", tmp_path / "args.yaml", "--np", 8, "--out", tmp_path / "table.yaml", expect=expect)
     return output if expect else load_table(tmp_path / "table.yaml")
 

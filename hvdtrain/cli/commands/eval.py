@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
             f"{it['top5']:.2%}",
             "NaN" if it["loss"] is None else f"{it['loss']:.4f}",
             *(f"{it[key]:.2%}" for key in more),
-            describe_interval(it["intervals"]["top1"]) if it["intervals"] else "-",
+            describe_interval(it) if "top1_low" in it else "-",
         ]
         for step, it in results
     ]

@@ -84,6 +84,8 @@ def _describe(model: ConvNeXt, spec: ModelSpec, tensors: Tensors, size: tuple[in
     if library == "timm":
         if len(model.depths) != 4:
             raise InputError(f"timm's ConvNeXt has 4 stages, and this one has {len(model.depths)}.")
+        if model.patch == 2:
+            raise InputError("timm's ConvNeXt halves the image again after patches of 2. Export for transformers.")
         arguments = shape | {"dims": model.widths, "ls_init_value": model.layer_scale}
         return Described(_TIMMS_NAMES[spec.name], {"model_args": arguments}, tensors)
     config = {
