@@ -25,14 +25,15 @@ def cropped(file, settings):
     source, target = np.array(image.size), np.array(shown["image_size"][::-1])  # width, height
     window = source if settings["crop"] == "squash" else target * (source / target).min()
     margin = np.maximum(source - window * settings["crop_fraction"], 0) / 2
-    box = [*margin, *(source - margin)]
+    resampling = Image.Resampling[settings["interpolation"].upper()]
     if settings["crop"] == "snapped":
         whole = np.floor(source * (target / source).max() / settings["crop_fraction"] + 1e-6)
         corner = (whole - target) // 2
-        box = [*(corner * source / whole), *((corner + target) * source / whole)]
-    resampling = Image.Resampling[settings["interpolation"].upper()]
+        return np.asarray(image.resize(whole.astype(int).tolist(), resampling).crop([*corner, *(corner + target)]))
     # In floats, since Pillow would round bytes between its two passes.
-    bands = [band.convert("F").resize(target.tolist(), resampling, box) for band in image.split()]
+    bands = [
+        band.convert("F").resize(target.tolist(), resampling, [*margin, *(source - margin)]) for band in image.split()
+    ]
     return np.clip(np.dstack(bands) + 0.5, 0, 255).astype(np.uint8)
 
 

@@ -1,5 +1,7 @@
 """How evaluation, prediction and the exported model all crop and resize an image."""
 
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
@@ -22,18 +24,25 @@ def output_sizes(view: View, sizes: np.ndarray) -> np.ndarray:
 
 
 def crop_and_resize(view: View, image: tf.Tensor, size: tuple[int, int]) -> tf.Tensor:
-    """Crops the centre of a uint8 image and scales it to `size` in one antialiased pass."""
+    """Crops the centre of a uint8 image and scales it to `size`, with antialiasing."""
     source = tf.cast(tf.shape(image)[:2], tf.float32)
     target = tf.constant(size, tf.float32)
     scale = target / source / view.crop_fraction
     if view.crop != "squash":
         scale = tf.fill([2], tf.reduce_max(scale))
-    translation = (target - source * scale) / 2
-    if view.crop == "snapped":
-        # The small margin stops a rounding error from taking a pixel off a side whose length is a whole number.
-        whole = tf.floor(source * scale * (1 + 3e-7))
-        scale = whole / source
-        translation = -((whole - target) // 2)
+    if view.crop != "snapped":
+        scaled = _resampled(view, image, size, scale, (target - source * scale) / 2)
+        return tf.ensure_shape(scaled, (*size, 3))
+    # The small margin stops a rounding error from taking a pixel off a side whose length is a whole number.
+    whole = tf.floor(source * scale * (1 + 3e-7))
+    down, across = tf.unstack(whole / source)
+    top, left = tf.unstack((whole - target) // 2)
+    # Pillow resizes the rows first, and rounds them to bytes. That rounding alone changes one answer in a hundred.
+    rows = _resampled(view, image, (tf.shape(image)[0], size[1]), (1.0, across), (0.0, -left))
+    return tf.ensure_shape(_resampled(view, rows, size, (down, 1.0), (-top, 0.0)), (*size, 3))
+
+
+def _resampled(view: View, image: tf.Tensor, size: Any, scale: Any, translation: Any) -> tf.Tensor:
     scaled = tf.raw_ops.ScaleAndTranslate(
         images=image[None],
         size=size,
@@ -42,4 +51,4 @@ def crop_and_resize(view: View, image: tf.Tensor, size: tuple[int, int]) -> tf.T
         kernel_type=_KERNELS[view.interpolation],
         antialias=True,
     )
-    return tf.ensure_shape(tf.saturate_cast(scaled[0] + 0.5, tf.uint8), (*size, 3))
+    return tf.saturate_cast(scaled[0] + 0.5, tf.uint8)

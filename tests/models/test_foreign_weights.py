@@ -103,11 +103,11 @@ def test_what_cannot_be_followed_is_refused(folder, level, keys, cause):
     ("level", "keys", "size", "crop", "fraction"),
     [
         ("pretrained_cfg", {"input_size": [3, 384, 384], "crop_pct": 1, "crop_mode": "squash"}, 384, "squash", 1),
-        ("model_args", {"img_size": 96}, 96, "center", 0.9),
+        ("model_args", {"img_size": 96}, 96, "snapped", 96 / 106),
         ("processor", {"size": 224}, 224, "squash", 1),
         ("processor", {"image_processor_type": "BitImageProcessorFast", "size": 256}, 224, "snapped", 0.875),
         ("processor", {"feature_extractor_type": "DeiTFeatureExtractor", "size": 256}, 224, "squash", 0.875),
-        ("processor", {"image_processor_type": "ConvNextImageProcessor", "crop_pct": 0.9}, 12, "center", 0.9),
+        ("processor", {"image_processor_type": "ConvNextImageProcessor", "crop_pct": 0.9}, 12, "snapped", 12 / 13),
         ("processor", {"image_processor_type": "ConvNextImageProcessor", "size": None}, 384, "squash", 1),
     ],
 )

@@ -33,7 +33,7 @@ SPECS = {
     "convnext": ModelSpec("convnext_t", CLASSES, options=CONVNEXT),
     "unscaled-convnext": ModelSpec("convnext_s", (), options=CONVNEXT | {"layer_scale": None}),
     "mobilenet": ModelSpec("mobilenet_v2", CLASSES, options={"alpha": 0.35}),
-    "googles-mobilenet": ModelSpec("mobilenet_v2", (), options={"alpha": 0.5, "tf_padding": True}, bn_epsilon=1e-3),
+    "googles-mobilenet": ModelSpec("mobilenet_v2", (), options={"alpha": 0.5, "tf_padding": True}, bn_epsilon=1e-4),
 }
 
 
@@ -135,7 +135,7 @@ def test_the_libraries_pick_predicts_class(cli, torch_python, photos, tmp_path, 
     model = ["--pretrained", source]
     if source == "from scratch":
         hvdtrain.prepare(train=photos / "val", dest=tmp_path / "data", sizes=[160])
-        phase = {"epoch": [0, 20], "lr": [1e-3, 0], "batch_size": 50, "image_size": 64, "crop_area": 0.5}
+        phase = {"epoch": [0, 20], "lr": [1e-3, 0], "batch_size": 50, "image_size": 64, "crop_area": 1}
         table = small_table(ranks=1, model="resnet18", optimizer="adamw", every_phase={}, phases=[phase], eval="off")
         hvdtrain.train(table, data_dir=tmp_path / "data", log_dir=tmp_path / "run", verbosity=0)
         model = [tmp_path / "run"]

@@ -53,6 +53,13 @@ _HARMLESS_IN_PROCESSOR = """
 """.split()  # noqa: SIM905
 
 
+def scaled_side(side: int, crop_fraction: float) -> int:
+    """Returns the whole number of pixels to resize to before `side` pixels are cropped.
+
+    It leaves an even margin, because timm and transformers halve an odd one differently."""
+    return side + 2 * round((side / crop_fraction - side) / 2)
+
+
 class TimmPreprocessing(BaseModel):
     """The keys of timm's `pretrained_cfg`. The defaults are torchvision's."""
 
@@ -68,7 +75,9 @@ class TimmPreprocessing(BaseModel):
 
     def view(self) -> View:
         size = self.input_size[1:]
-        return View(image_size=size, crop=self.crop_mode, crop_fraction=self.crop_pct, interpolation=self.interpolation)
+        crop: Literal["snapped", "squash"] = "snapped" if self.crop_mode == "center" else "squash"
+        fraction = min(size) / scaled_side(min(size), self.crop_pct)
+        return View(image_size=size, crop=crop, crop_fraction=fraction, interpolation=self.interpolation)
 
 
 class _Size(BaseModel):
@@ -146,8 +155,8 @@ class Processor(BaseModel):
         crop: Literal["center", "snapped", "squash"] = "squash"
         if self.kind == "ConvNext":
             if size[0] < _CONVNEXT_SQUASHES_FROM:
-                crop = "center"
-                fraction = self.crop_pct
+                crop = "snapped"
+                fraction = size[0] / int(size[0] / self.crop_pct)
         elif keeps_aspect:
             crop = "snapped" if self.do_center_crop else "center"
         kernel: Literal["bicubic", "bilinear"] = "bicubic" if self.resample == _BICUBIC else "bilinear"

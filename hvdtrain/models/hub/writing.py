@@ -13,6 +13,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.models.hub.family import TORCH_BN_EPSILON, Described, Library, Tensors
 from hvdtrain.models.hub.files import CONFIG_FILE, PROCESSOR_FILE, WEIGHTS_FILE
 from hvdtrain.models.hub.names import in_torch_order, their_name
+from hvdtrain.models.hub.preprocessing import scaled_side
 from hvdtrain.models.hub.reading import FAMILIES
 from hvdtrain.models.registry import MODELS
 from hvdtrain.models.spec import ModelSpec
@@ -123,7 +124,9 @@ def _for_transformers(described: Described, spec: ModelSpec, view: View) -> dict
 
 def _scaled_size(view: View) -> list[int]:
     """Returns the size that an image gets before it is cropped. Both libraries resize to whole pixels first."""
-    return [round(side / view.crop_fraction) for side in view.image_size]
+    if view.crop == "snapped":
+        return [math.floor(side / view.crop_fraction + 1e-4) for side in view.image_size]
+    return [scaled_side(side, view.crop_fraction) for side in view.image_size]
 
 
 def _on_unit_scale(spec: ModelSpec) -> list[list[float]]:
