@@ -17,13 +17,14 @@ from tests.launchers.machines import Network
 from tests.launchers.storm import RANKS, Storm, set_sleepy_job, steps_logged
 
 STEP_SECONDS = 0.3
+CROWDED_SECONDS = 1.5  # for up to 7 ranks, whose own work takes turns on the cores
 QUIET = ["--no-log_samples", "--save_checkpoints_steps", "1000", "--no-tensorboard"]
 
 
 @contextmanager
-def sleepy_bench(slices):
+def sleepy_bench(slices, seconds=STEP_SECONDS):
     with tempfile.TemporaryDirectory() as scratch, closing(Bench(Path(scratch))) as bench:
-        set_sleepy_job(bench, 10_000, STEP_SECONDS, slices)
+        set_sleepy_job(bench, 10_000, seconds, slices)
         yield bench
         bench.is_quiet = True
 
@@ -41,23 +42,23 @@ def step_ends(job, seconds):
     return times
 
 
-def step_seconds(slices, *flags):
-    with sleepy_bench(slices) as bench:
+def step_seconds(slices, *flags, sleep=STEP_SECONDS):
+    with sleepy_bench(slices, sleep) as bench:
         job = bench.launch(*flags, train=[*QUIET, "--set", "eval.enabled=false"])
-        job.wait_until(lambda: steps_logged(job) > 3, "the first steps")
+        job.wait_until(lambda: steps_logged(job) > 1, "the first steps")
         times = step_ends(job, 15)
         return (times[-1] - times[0]) / (len(times) - 1)
 
 
 def sharing():
     for slices, ranks in [(4, 3), (8, 5), (8, 7), (4, 5)]:
-        ratio = step_seconds(slices, "-np", str(ranks)) / (STEP_SECONDS * slices / ranks)
+        ratio = step_seconds(slices, "-np", str(ranks), sleep=CROWDED_SECONDS) / (CROWDED_SECONDS * slices / ranks)
         print(f"| A step of {slices} slices on {ranks} ranks, over an even share of the sleep | {ratio:.2f} |")
 
 
 def overhead():
-    plain, recoverable = (step_seconds(2, "-np", "2", *flags) for flags in (["--mpi"], ["--min_np", "1"]))
-    print(f"| A step with `--min_np`, against `mpirun` | {1000 * recoverable:.1f} ms against {1000 * plain:.1f} |")
+    times = (f"{1000 * step_seconds(2, '-np', '2', *flags):.1f}" for flags in (["--min_np", "1"], [], ["--mpi"]))
+    print(f"| Milliseconds a step with `--min_np`, without it, and under `mpirun` | {', '.join(times)} |")
 
 
 def stall(storm, fault, seconds):
@@ -78,15 +79,18 @@ def faults(minutes):
         speed = (steps_logged(storm.job) - first_step) / (60 * minutes) * (calm[-1] - calm[0]) / (len(calm) - 1)
         silent = stall(storm, lambda: network.unplug(storm.host_of_rank_0()), SILENCE_SECONDS + 8)
         storm.job.signal(15)
-        storm.job.finish()
+        storm.job.wait_until(lambda: summary(bench.run)["status"] == "stopped", "the last save")
         wall = time.monotonic() - started
+        storm.job.finish()
+        ending = time.monotonic() - started - wall
         goodput = summary(bench.run)["goodput"]
     print(f"| Stall after a kill of rank 0 | median {median(stalls):.1f} s, at most {max(stalls):.1f} |")
     print(f"| Stall after its host falls silent | {silent:.1f} s |")
     print(f"| Steps done again | {goodput['steps_redone']} in {goodput['interruptions']} interruptions |")
     print(f"| Steps under a kill a minute, over those of a calm run | {speed:.1%} |")
     print(f"| Goodput of the whole job | {goodput['fraction']:.1%} |")
-    print(f"| The accounts, against the life of `launch` | {goodput['seconds']:.1f} s against {wall:.1f} |")
+    print(f"| The accounts, against the time to the last save | {goodput['seconds']:.1f} s against {wall:.1f} |")
+    print(f"| From then until `launch` exits, with one host silent | {ending:.1f} s |")
 
 
 def main():

@@ -2,8 +2,11 @@
 
 import json
 import os
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+
+import psutil
 
 SEAT = "HVDTRAIN_SEAT"
 LOOPBACK = "127.0.0.1"
@@ -25,6 +28,10 @@ class Seat:
     slots: int
     joins: int  # for a rank that joins a running job, the expected number of ranks, and otherwise 0
     may_leave: bool  # whether TERM means that only this rank leaves
+    launch_seconds: float  # how long the launcher took to get to this process
+
+    def seconds_since_launch(self) -> float:
+        return self.launch_seconds + max(0, time.time() - psutil.Process().create_time())
 
 
 @dataclass(frozen=True)

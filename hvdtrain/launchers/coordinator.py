@@ -58,8 +58,9 @@ class Coordinator:
         program: Sequence[str],
         watch: HostWatch | None = None,
         stderr: int | None = None,
+        began: float | None = None,
     ) -> None:
-        """With `watch`, the job follows its hosts as they come and go."""
+        """With `watch`, the job follows its hosts as they come and go. Goodput is counted from `began`."""
         remote = next((host.name for host in hosts if not is_local(host.name)), None)
         self.must_move = False  # whether the job has stopped only to start again on other hosts
         self._address = address_towards(transport.ssh.real_name(remote)) if remote else LOOPBACK
@@ -68,6 +69,7 @@ class Coordinator:
         self._program = program
         self._watch = watch
         self._stderr = stderr
+        self._began = began or time.monotonic()
         self._token = secrets.token_hex(16)
         job = secrets.token_hex(8)
         self._names = (f"{job}-{number}" for number in itertools.count())
@@ -225,7 +227,8 @@ class Coordinator:
 
     def _start_rank(self, rank: Rank, host: Host, variables: dict[str, str], joins: int) -> None:
         may_leave = self._transport.min_ranks is not None
-        seat = Seat(self._address, self._hub.port, self._token, rank.name, rank.slot, host.slots, joins, may_leave)
+        contact = self._address, self._hub.port, self._token
+        seat = Seat(*contact, rank.name, rank.slot, host.slots, joins, may_leave, time.monotonic() - self._began)
         variables = variables | {SEAT: json.dumps(asdict(seat))}
         self._hub.send(self._agents[host.name].name, start=rank.name, variables=variables)
 

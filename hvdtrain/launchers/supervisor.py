@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hvdtrain.errors import (
     ERROR_PREFIX,
@@ -45,6 +45,7 @@ class Job:
     program: Sequence[str]
     transport: Transport
     uses_srun: bool
+    began: float | None = None  # by the monotonic clock, if before the ranks were started
 
     def command(self, hosts: Sequence[Host]) -> list[str]:
         if self.uses_srun:
@@ -69,6 +70,7 @@ def supervise(job: Job, hosts: list[Host], roster: Roster, policy: Policy) -> in
             hosts = _wait_for_hosts(roster, hosts, policy, orders)
             if orders.stop:
                 return EXIT_STOPPED
+            job = replace(job, began=None)  # the run's accounts take the pause as downtime
             say(f"Resuming with {describe(hosts)}")
 
 
@@ -83,7 +85,7 @@ def _run_once(job: Job, hosts: list[Host], roster: Roster, policy: Policy, order
             os.environ.update(job.transport.nccl_settings())
             watch = HostWatch(roster, policy.host_poll) if roster.min_ranks else None
             hosts = [Host("localhost", rank_count(hosts))] if all_local(hosts) and not watch else hosts
-            coordinator = Coordinator(hosts, job.transport, job.program, watch, stderr)
+            coordinator = Coordinator(hosts, job.transport, job.program, watch, stderr, job.began)
             code = coordinator.run(orders, grace)
             moving = code == EXIT_STOPPED and coordinator.must_move
         else:

@@ -25,12 +25,12 @@ Accounts = dict[str, Any]  # the `goodput` of summary.json
 class Goodput:
     """A stopwatch that always runs for exactly one part, so that the parts add up to the wall time."""
 
-    def __init__(self) -> None:
+    def __init__(self, seconds_so_far: float = 0) -> None:
         self._parts = dict.fromkeys(PARTS, 0.0)
         self._interruptions = 0
         self._steps_redone = 0
         self._part = "start"
-        self._since = time.monotonic()
+        self._since = time.monotonic() - seconds_so_far
         self._last_step = 0.0  # its seconds
 
     @contextmanager

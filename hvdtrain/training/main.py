@@ -22,8 +22,8 @@ from hvdtrain.training.observers.trackers.services import check_usable
 
 def train(options: TrainOptions, callback: Callback | None = None) -> tuple[dict[str, Any], int]:
     """Returns the summary and the exit code. Call it inside `noting_stop_signals`."""
-    clocks = Clock(), Goodput()
     seat = own_seat()
+    clocks = Clock(), Goodput(seat.seconds_since_launch() if seat else 0)
     table = table_of(options)
     if launched_rank() == 0 and not (seat and seat.joins):
         preflight.check_writable(preflight.log_dir_of(options, launched_size()))

@@ -14,6 +14,7 @@ import secrets
 import shlex
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.machinery import PathFinder
@@ -80,6 +81,7 @@ def run(typed: argparse.Namespace) -> int:
 
 
 def _start(args: LaunchOptions, options: TrainOptions, transport: Transport) -> int:
+    began = time.monotonic()
     in_slurm = where.uses_srun(args)
     if in_slurm:
         args = replace(args, np=args.np or slurm.allocated_ranks())
@@ -99,7 +101,7 @@ def _start(args: LaunchOptions, options: TrainOptions, transport: Transport) -> 
     name = options.clear_once or secrets.token_hex(4)
     program = _program(args.flags, log_dir) + _clear_once(options, name)
     program += ["--replicate_checkpoints"] if args.min_np else []
-    job = Job(program, transport, use_srun)
+    job = Job(program, transport, use_srun, began)
     if args.dry_run:
         assignments = [entry for entry in args.export if "=" in entry]
         print(shlex.join([*(["env", *assignments] if assignments else []), *job.command(hosts)]))
