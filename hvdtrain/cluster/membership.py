@@ -79,6 +79,10 @@ class Member:
         answer = self._answers.get()
         return answer["brief"], answer["step"]
 
+    def report_caught_up(self) -> None:
+        """Tells the coordinator that this rank has the run's state, so that the job can go on without the others."""
+        self._link.send(caught_up=True)
+
     def regroup(self, has_state: bool) -> Place:
         """Leaves the old group and connects to the next. Exits if this rank has no place in it."""
         cluster = self._cluster

@@ -83,6 +83,8 @@ class Group:
             rank.has_state = message["has_state"]
             if rank in self.members:
                 self._begin_forming(is_broken=False)
+        elif "caught_up" in message:
+            rank.has_state = True
         elif "leaving" in message:
             rank.is_evicted = True
         elif "left" in message:
@@ -101,7 +103,7 @@ class Group:
                 warn(f"a rank on {rank.host} could not join: {verdict.message}")
         elif rank in self.members and self.exit_code is None:
             verdict = verdict or disappearance(self._watched.index(rank), self._hostnames())
-            if is_fatal or not self.most_ranks or not any(it.has_state for it in self.members if it is not rank):
+            if is_fatal or not self.most_ranks or len(self.members) == 1:
                 self._fail(verdict)
                 return
             self._remove(rank)

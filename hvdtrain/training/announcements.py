@@ -27,7 +27,7 @@ def describe_start(replica: Replica, state: RunState, options: TrainOptions) -> 
         numerics += f", loss scale {'dynamic' if scaling.is_dynamic else format(scaling.initial, 'g')}"
     yield f"hvdtrain {VERSION}: {options.strategy} on {cluster.size} rank(s), {device}, {numerics}"
     source = f" from {table.pretrained}" if table.pretrained else ""
-    outputs = f"{spec.classes} classes" if spec.classes else f"{spec.projection} features of its teacher"
+    outputs = f"{spec.projection} features of its teacher" if spec.projection else f"{spec.classes} classes"
     yield (
         f"{table.model}{source}, {outputs}, "
         f"{table.optimizer}, weight decay {table.weight_decay:g}, seed {table.seed}; batches and rates are for "

@@ -148,6 +148,7 @@ class Recovery:
             session.goodput.count_interruption()
         self._replica = replace(replica, phases=handover.phases).with_evaluators_of(replica)
         self._has_state = True
+        self._member.report_caught_up()
         self._known_losses = len(place.losses)
         self._names = place.names
         for record in session.journal.missing_from(handover.log):
