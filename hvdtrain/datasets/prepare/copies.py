@@ -43,9 +43,7 @@ def without_copies(
             f"{samples[original].file}. Give one split alone, with --train and --val_fraction."
         )
     if originals:
-        say(
-            f"Leaving out {len(originals):,} of {len(train):,} images to train on, which are copies of validation images."
-        )
+        say(f"Leaving out {len(originals):,} of {len(train):,} images to train on: they are copies of validation ones.")
     entries = [
         LeftOut(samples[row].name, 1, f"a copy of the validation image {samples[original].name}")
         for row, original in sorted(originals.items())
