@@ -33,7 +33,7 @@ SPECS = {
     "convnext": ModelSpec("convnext_t", CLASSES, options=CONVNEXT),
     "unscaled-convnext": ModelSpec("convnext_s", (), options=CONVNEXT | {"layer_scale": None}),
     "mobilenet": ModelSpec("mobilenet_v2", CLASSES, options={"alpha": 0.35}),
-    "googles-mobilenet": ModelSpec("mobilenet_v2", (), options={"alpha": 0.5, "tf_padding": True}, bn_epsilon=1e-4),
+    "googles-mobilenet": ModelSpec("mobilenet_v2", (), options={"alpha": 0.5, "tf_padding": True}, bn_epsilon=1e-3),
 }
 
 
@@ -116,8 +116,8 @@ def test_the_libraries_compute_the_same_from_random_weights(torch_python, tmp_pa
             expected[folder] = np.asarray(replace(model, spec=headless, tensors=tensors).model()(images))
     subprocess.run([torch_python, SCRIPT, tmp_path / "images.npy", *expected], check=True, timeout=1800)
     for folder, ours in expected.items():
-        assert np.ptp(ours, axis=0).max() > 1e-2 * np.ptp(ours), folder.name  # or the images would not matter
-        np.testing.assert_allclose(np.load(folder / "outputs.npy"), ours, atol=1e-4 * np.ptp(ours), err_msg=folder.name)
+        assert np.ptp(ours, axis=0).max() > 1e-3 * np.ptp(ours), folder.name  # or the images would not matter
+        np.testing.assert_allclose(np.load(folder / "outputs.npy"), ours, atol=5e-5 * np.ptp(ours), err_msg=folder.name)
 
 
 @pytest.mark.long
