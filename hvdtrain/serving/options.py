@@ -56,7 +56,7 @@ class AuditOptions(DeviceOptions, SourceOptions):
     pretrained: str = _main(
         "facebook/dinov2-small", str, "SOURCE", "the model whose features are compared (default: {default})"
     )
-    similarity: float = _main(0.95, share, "X", "the least cosine similarity of near copies (default: {default})")
+    similarity: float = _main(0.92, share, "X", "the least cosine similarity of near copies (default: {default})")
     batch_size: int = _main(32, at_least(1), "N", "images per batch (default: {default})")
 
 

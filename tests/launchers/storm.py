@@ -21,7 +21,7 @@ from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.liveness import read_heartbeat
 from tests.jobs import checkpoint
 from tests.launchers.bench import Bench, samples, summary
-from tests.launchers.machines import SSH_PORT, Network
+from tests.launchers.machines import SSH_PORT, Network, wait_until
 
 RANKS = 4
 BATCH = 12
@@ -140,6 +140,9 @@ class Storm:
         for timer in self._undoing:
             timer.join()
         set_pace(self.bench, 0)
+        while self.job.process.poll() is None:  # a long storm leaves more steps than one wait allows
+            wanted = steps_logged(self.job) + 200
+            wait_until(lambda it=wanted: steps_logged(self.job) >= it or self.job.process.poll() is not None, "the end")
         assert self.job.finish() == 0
 
     def _list(self, hosts):

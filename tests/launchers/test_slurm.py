@@ -79,7 +79,7 @@ def test_with_min_np_a_job_outlives_a_rank_and_a_node(slurm, bench, straight_run
     wait_until(lambda: log.read_text().count("on 1 rank(s).") == 2, "the job to go on without node-b")
     bench.slow_steps.unlink()
     state = settled_state(slurm, number)
-    slurm.machine.run("scontrol", "update", "NodeName=node-b", "State=RESUME")
+    slurm.machine.shell("scontrol update NodeName=node-b State=RESUME || true")  # it may have returned by itself
     assert state == "COMPLETED", log.read_text()
     assert samples(bench.run) == samples(straight_run)
     assert log.read_text().count("Starting") == 1

@@ -46,7 +46,7 @@ def test_weights_alone_bring_model_normalisation_and_crop_and_a_resumed_run_need
     state = jobs.checkpoint(tmp_path / "run").state
     assert (state.step, state.table["model"], state.model["options"]["heads"]) == (2, "vit_ti16", 2)
     assert state.model["normalisation"]["std"] == [63.75] * 3
-    assert (state.table["eval"]["crop_fraction"], state.table["eval"]["interpolation"]) == (0.9, "bilinear")
+    assert (state.table["eval"]["crop_fraction"], state.table["eval"]["interpolation"]) == (224 / 248, "bilinear")
 
 
 def test_a_model_that_was_asked_for_is_not_replaced(cli, backbone, tiny_data, tmp_path):
