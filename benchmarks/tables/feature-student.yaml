@@ -5,13 +5,14 @@ teacher_size: 160
 teacher_crops: 1
 ranks: 1
 model: fastnet
-model_options: {widths: [32, 64, 128]}
+model_options: {widths: [32, 64, 128, 256]}
 optimizer: muon
 momentum: 0.8
 weight_decay: 0.05
 decayed: kernels
-every_phase: {batch_size: 128, crop_area: 1, lr: [0.02, 0], lr_span: [0, 24], flip: alternating}
+every_phase: {batch_size: 128, crop_area: 1, zoom: 0.15, flip: alternating, lr: [0.03, 0], lr_span: [0, 14.5]}
 phases:
-  - {epoch: [0, 17], image_size: 64}
-  - {epoch: [17, 24], image_size: 96}
+  - {epoch: [0, 6.5], image_size: 64}
+  - {epoch: [6.5, 11.5], image_size: 96}
+  - {epoch: [11.5, 14.5], image_size: 128}
 eval: {every_epochs: 0}
