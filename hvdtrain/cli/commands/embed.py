@@ -7,29 +7,21 @@ horovodrun, the ranks share the work. A file that cannot be read is reported and
 import argparse
 
 from hvdtrain.cli import flags
+from hvdtrain.cli.commands.predict import add_run_and_images, split_off_run
 from hvdtrain.cli.output import print_json
 from hvdtrain.cluster.environment import launched_rank
 from hvdtrain.errors import EXIT_DONE, InputError
-from hvdtrain.flags import path
 from hvdtrain.serving.calls import embed
 from hvdtrain.serving.options import EmbedOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "paths",
-        nargs="+",
-        type=path,
-        metavar="PATH",
-        help="the run and then the images; with --pretrained, only the images",
-    )
+    add_run_and_images(parser)
     flags.add_flags(parser, EmbedOptions, flags.JsonOption)
 
 
 def run(args: argparse.Namespace) -> int:
-    args.run = None if args.pretrained else args.paths.pop(0)
-    if not args.paths:
-        raise InputError("give a run folder and then the images, or --pretrained and the images.")
+    split_off_run(args)
     result = embed(flags.options_from(args, EmbedOptions), args.paths)
     if launched_rank() > 0:
         return EXIT_DONE

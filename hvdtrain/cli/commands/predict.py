@@ -26,7 +26,7 @@ class Printing(flags.JsonOption):
     )
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_run_and_images(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "paths",
         nargs="+",
@@ -34,13 +34,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="the run and then the images; with --pretrained, only the images",
     )
+
+
+def split_off_run(args: argparse.Namespace) -> None:
+    """Moves the run out of `args.paths`, which then holds only the images."""
+    args.run = None if args.pretrained else args.paths.pop(0)
+    if not args.paths:
+        raise InputError("give a run folder and then the images, or --pretrained and the images.")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run_and_images(parser)
     flags.add_flags(parser, PredictOptions, Printing)
 
 
 def run(args: argparse.Namespace) -> int:
-    args.run = None if args.pretrained else args.paths.pop(0)
-    if not args.paths:
-        raise InputError("give a run folder and then the images, or --pretrained and the images.")
+    split_off_run(args)
     results = predict(flags.options_from(args, PredictOptions), args.paths)
     if args.json or args.format == "json":
         print_json(results)
