@@ -104,18 +104,20 @@ def _check_agreement(content: bytes, input_name: str, checks: list[tuple[np.ndar
     try:
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
         results = [
-            pair
+            (output, found, expected[output].numpy())
             for samples, expected in checks
-            for pair in zip(session.run(list(expected), {input_name: samples}), expected.values(), strict=True)
+            for output, found in zip(expected, session.run(list(expected), {input_name: samples}), strict=True)
         ]
     except Exception as error:  # ONNX Runtime's errors have no common base
         raise HvdtrainError(f"model {name}: ONNX Runtime cannot run it: {error}. {_NOTHING_WRITTEN}") from error
-    if not all(_agree(found, expected.numpy()) for found, expected in results):
+    if not all(_agree(*result) for result in results):
         raise HvdtrainError(f"model {name}: ONNX Runtime and TensorFlow give different results. {_NOTHING_WRITTEN}")
 
 
-def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
-    return found.shape == expected.shape and np.allclose(found, expected, 0.01, 1e-3 * np.abs(expected).max())
+def _agree(output: str, found: np.ndarray, expected: np.ndarray) -> bool:
+    """Logits and features pass through zero, so their margin follows their scale."""
+    margin = 1e-6 if output == "probabilities" else 1e-3 * np.abs(expected).max()
+    return found.shape == expected.shape and np.allclose(found, expected, 0.01, margin)
 
 
 @tf_op("Erfc")
