@@ -17,7 +17,7 @@ TRUSTED_CODE = "HVDTRAIN_TRUSTED_CODE"
 # The fields of log records. A user's metric may not have any of these names.
 RESERVED_FIELDS = frozenset(
     """kind step epoch phase seconds time number count loss total_loss top1 top5 balanced_top1 map f1 lr batch_size
-    intervals
+    top1_low top1_high top5_low top5_high balanced_top1_low balanced_top1_high
     global_batch image_size images_per_second input_wait raw sets subset only_answer plateau""".split()  # noqa: SIM905
 )
 
