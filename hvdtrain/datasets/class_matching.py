@@ -35,10 +35,7 @@ def match_classes(of_data: Sequence[str], of_model: Sequence[str]) -> LabelMap:
         return LabelMap(np.arange(len(of_data), dtype=np.int32))
     data_numbers = _as_numbers(of_data)
     model_numbers = _as_numbers(of_model)
-    by_name = _places(of_data, of_model)
-    if None in by_name:
-        by_spelling = _places(data_numbers or _spellings(of_data), model_numbers or _spellings(of_model))
-        by_name = _filled(by_name, by_spelling)
+    by_name = _by_name(of_data, of_model)
     if None not in by_name:
         return LabelMap(np.array(by_name, np.int32))
     if data_numbers and model_numbers:
@@ -61,7 +58,7 @@ def shared_classes(of_data: Sequence[str], of_model: Sequence[str]) -> dict[int,
     """Returns the model's class for each class of the data that it has too. Bare numbers name no class."""
     if _as_numbers(of_data) or _as_numbers(of_model):
         return {}
-    outputs = _filled(_places(of_data, of_model), _places(_spellings(of_data), _spellings(of_model)))
+    outputs = _by_name(of_data, of_model)
     if _is_imagenet(of_data) and _is_imagenet(of_model):
         outputs = _filled(outputs, _places(_imagenet_numbers(of_data), _imagenet_numbers(of_model)))
     return {label: output for label, output in enumerate(outputs) if output is not None}
@@ -80,6 +77,12 @@ def match_for_scoring(of_data: Sequence[str], of_model: Sequence[str], labels: n
             if len(of_model) > len(own) and {numbers[label] for label in used} == own:
                 return replace(matched, subset=subset, competing=np.unique(matched.outputs[used]))
     return matched
+
+
+def _by_name(of_data: Sequence[str], of_model: Sequence[str]) -> _Outputs:
+    """Matches exact names first, and then those that differ only in spelling or in leading zeros."""
+    by_spelling = _places(_as_numbers(of_data) or _spellings(of_data), _as_numbers(of_model) or _spellings(of_model))
+    return _filled(_places(of_data, of_model), by_spelling)
 
 
 def _through_imagenet(of_data: Sequence[str], of_model: Sequence[str], by_name: _Outputs, basis: str) -> LabelMap:

@@ -4,28 +4,25 @@ import shutil
 import tempfile
 import threading
 import zipfile
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from hvdtrain.atomic import atomic_file
 from hvdtrain.cluster.connect import Cluster
-from hvdtrain.compiling import graph
 from hvdtrain.datasets.files import DiskFile, File
-from hvdtrain.datasets.images import UnreadableImage, decode_rgb
+from hvdtrain.datasets.images import UnreadableImage
 from hvdtrain.datasets.inspection import find_shard_folders
 from hvdtrain.datasets.locks import writing
 from hvdtrain.datasets.shards.splits import open_split
 from hvdtrain.datasets.sources.trees import list_images
 from hvdtrain.errors import InputError
 from hvdtrain.models.pretrained import Pretrained
+from hvdtrain.serving.cropping import cropper_for, map_by_shape
 from hvdtrain.serving.options import EmbedOptions
-from hvdtrain.serving.preprocessing import as_evaluated
 from hvdtrain.tasks.features import FeatureExtractor, map_batches
 from hvdtrain.terminal import Progress
 
@@ -44,7 +41,7 @@ class Embedded(NamedTuple):
 def embed_images(trained: Pretrained, cluster: Cluster, count: int, read: Read, batch_size: int) -> Iterator[Embedded]:
     """Yields the features of the images in order, cropped as for `predict`. All ranks must call it."""
     extractor = FeatureExtractor(trained, cluster.device, batch_size)
-    fit = graph(lambda image: as_evaluated(trained.view, image), [tf.TensorSpec([None, None, 3], tf.uint8)])
+    crop = cropper_for(trained)
     reading = threading.Lock()  # images in one archive share its stream
 
     def load(start: int) -> tuple[Embedded, list[np.ndarray]]:
@@ -54,8 +51,7 @@ def embed_images(trained: Pretrained, cluster: Cluster, count: int, read: Read, 
             try:
                 with reading:
                     name, content = read(number)
-                with tf.device("/CPU:0"):
-                    images.append(fit(decode_rgb(content, trained.spec.white)).numpy())
+                images.append(crop(content))
             except InputError as error:
                 batch.errors.append(f"{name}: {error}." if isinstance(error, UnreadableImage) else str(error))
                 continue
@@ -65,13 +61,7 @@ def embed_images(trained: Pretrained, cluster: Cluster, count: int, read: Read, 
 
     def compute(loaded: tuple[Embedded, list[np.ndarray]]) -> Embedded:
         batch, images = loaded
-        features = np.empty((len(images), extractor.width), np.float32)
-        by_shape = defaultdict(list)
-        for row, image in enumerate(images):
-            by_shape[image.shape].append(row)
-        for rows in by_shape.values():
-            features[rows] = extractor(np.stack([images[row] for row in rows]))
-        return batch._replace(features=features)
+        return batch._replace(features=map_by_shape(extractor, images, extractor.width))
 
     with ExitStack() as stack, cluster.pulse.doing("embedding", slow=True):
         progress = stack.enter_context(Progress("Embedding", count)) if cluster.rank == 0 else None

@@ -1,6 +1,5 @@
 """Classifies image files."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,14 +8,15 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.datasets.imagenet import display_name
-from hvdtrain.datasets.images import UnreadableImage, decode_rgb
+from hvdtrain.datasets.images import UnreadableImage
 from hvdtrain.engine import kernels
 from hvdtrain.engine.learner import Weights
 from hvdtrain.engine.network import Network
 from hvdtrain.errors import InputError
 from hvdtrain.models.pretrained import Pretrained
 from hvdtrain.models.registry import build_model
-from hvdtrain.serving.preprocessing import as_evaluated, shown_shape
+from hvdtrain.serving.cropping import cropper_for, map_by_shape
+from hvdtrain.serving.preprocessing import shown_shape
 from hvdtrain.tasks.classification import class_logits, probabilities_of
 
 
@@ -30,10 +30,7 @@ def predict(trained: Pretrained, files: Sequence[Path], top_k: int, batch_size: 
     network = Network(model, trained.spec)
     weights = Weights.of(network, trained.tensors)
     view = trained.view
-
-    @tf.function(input_signature=[tf.TensorSpec([None, None, 3], tf.uint8)], autograph=False)
-    def fit(image: tf.Tensor) -> tf.Tensor:
-        return as_evaluated(view, image)
+    crop = cropper_for(trained)
 
     @tf.function(input_signature=[tf.TensorSpec([None, *shown_shape(view)], tf.uint8)], autograph=False)
     def classify(images: tf.Tensor) -> tf.Tensor:
@@ -42,17 +39,15 @@ def predict(trained: Pretrained, files: Sequence[Path], top_k: int, batch_size: 
 
     for start in range(0, len(files), batch_size):
         results: list[dict[str, Any]] = [{"file": str(file)} for file in files[start : start + batch_size]]
-        by_shape = defaultdict(list)
+        images = []
         for result in results:
             try:
-                image = fit(decode_rgb(Path(result["file"]).read_bytes(), trained.spec.white))
-                by_shape[tuple(image.shape)].append((result, image))
+                images.append(crop(Path(result["file"]).read_bytes()))
             except (OSError, UnreadableImage) as error:
                 result["error"] = getattr(error, "strerror", None) or str(error)
-        for alike in by_shape.values():
-            rows = classify(tf.stack([image for _, image in alike])).numpy()
-            for (result, _), row in zip(alike, rows, strict=True):
-                result["predictions"] = _top(row, trained, top_k)
+        readable = (result for result in results if "error" not in result)
+        for result, row in zip(readable, map_by_shape(classify, images, trained.spec.classes), strict=True):
+            result["predictions"] = _top(row, trained, top_k)
         yield from results
 
 

@@ -1,6 +1,6 @@
 """`python -m tests.simulated_gpu.probe FLAGS`: runs `hvdtrain`, and has rank 0 print what it asked of the driver.
 
-The last line of the output is JSON: `total` for the whole run, and `steps` for the thirty steps from step 10 on. With
+The last line of the output is JSON: `total` for the whole run, and `steps` for the thirty steps from step 8 on. With
 PROBE_STEP_SECONDS and PROBE_ALLREDUCE_SECONDS, a step's kernels and its allreduces are said to take that long.
 """
 
@@ -16,7 +16,7 @@ from hvdtrain.cluster.environment import launched_rank
 
 STEPS = 30
 _CALIBRATED = (2, 4)  # the steps between which the work of a step is counted
-_MEASURED = (10, 10 + STEPS)
+_MEASURED = (8, 8 + STEPS)  # before the step at which the ranks wait for the GPU, to time themselves
 MAX_STEPS = _MEASURED[1] + 4  # so that batches are still being delivered at the end
 
 

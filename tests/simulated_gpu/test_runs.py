@@ -92,8 +92,7 @@ def test_two_ranks_overlap_nccl_with_the_backward_pass(tiny_data, tmp_path):
     report = report_of(probe(table, tiny_data, tmp_path / "run", *flags, "--display_every", 100, ranks=2))
     steps = report["steps"]
     assert steps["allreduces"] >= 4 * STEPS
-    # All but the tallies, and a few that a busy host issues late.
-    assert steps["allreduces_with_own_stage"] >= 0.9 * (steps["allreduces"] - STEPS)
+    assert steps["allreduces_with_own_stage"] == steps["allreduces"] - STEPS  # all but the tallies
     assert steps.get("blocking_copies", 0) == 0
     assert "contexts_on_gpu_1" not in report["total"]  # which would take memory from the other rank
 
