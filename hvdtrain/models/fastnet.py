@@ -30,10 +30,10 @@ class FastNet(Architecture):
         for stage, width in enumerate(self.widths, 1):
             name = f"stage{stage}_block1"
             x = layers.MaxPooling2D(2, padding="same", name=f"{name}_pool")(_identity_conv(x, width, name))
-            x = shortcut = _norm_and_silu(x, name)
+            x = shortcut = _norm_and_relu(x, name)
             for block in range(2, self.depth + 1):
                 name = f"stage{stage}_block{block}"
-                x = _norm_and_silu(_identity_conv(x, width, name), name)
+                x = _norm_and_relu(_identity_conv(x, width, name), name)
                 if block % 2:  # each complete pair of further convolutions is a residual branch
                     x = shortcut = layers.Add(name=f"{name}_add")([drop_path(x, name), shortcut])
         x = layers.GlobalMaxPooling2D(name="pool")(x)
@@ -55,7 +55,7 @@ def _identity_conv(x: KerasTensor, filters: int, name: str) -> KerasTensor:
     return outputs
 
 
-def _norm_and_silu(x: KerasTensor, name: str) -> KerasTensor:
+def _norm_and_relu(x: KerasTensor, name: str) -> KerasTensor:
     """The norm has no scale, which the next convolution would only duplicate."""
     x = layers.BatchNormalization(momentum=0.6, epsilon=1e-4, scale=False, name=f"{name}_bn")(x)
-    return layers.Activation("silu", name=f"{name}_silu")(x)
+    return layers.ReLU(name=f"{name}_relu")(x)

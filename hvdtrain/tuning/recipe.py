@@ -165,7 +165,7 @@ class Recipe:
     def crop_area(self) -> float:
         if self.keeps_pictures_whole:
             return 1
-        if self.is_fastnet and self.data.side <= SMALL_IMAGE and self.epochs < 7:
+        if self.is_fastnet and self.data.side <= SMALL_IMAGE and self.epochs < 4:
             return 1  # resampling blurs small images, and a run this short gains nothing from crops
         of_photos = (2, 0.25, 0.7) if self.is_fastnet else (1.2, 0.08, 0.5)
         scale, least, most = (2.2, 0.4, 0.85) if self.data.side <= SMALL_IMAGE else of_photos
