@@ -109,7 +109,8 @@ class Throughput:
         bare = Contestant(
             "bare", [*TWO_CORES, sys.executable, CONTESTANTS / "ours.py", "bare", *self._flags(1)], BATCH, 10
         )
-        whole = self._ours("whole", 1, "--save_checkpoints_steps", 10, steps=10)
+        # Measuring batch norm's statistics would add 8 steps to each of these unusually frequent saves.
+        whole = self._ours("whole", 1, "--save_checkpoints_steps", 10, "--set", "bn_statistics=moving", steps=10)
         rates = race([whole, bare], self._rounds)
         row("Trainer, logging every step, saving every 10", "Its bare step", rates["whole"], rates["bare"], "0.95")
 
@@ -124,7 +125,7 @@ class Throughput:
         )
 
     def slow_link(self):
-        from tests.launchers.machines import ADDRESSES, SSH_PORT, Network
+        from tests.launchers.machines import SSH_PORT, Network
 
         step_seconds = BATCH / statistics.median(race([self._ours("one", 1, cores=ONE_CORE)], 1)["one"])
         megabits = round(8 * RESNET50_BYTES / 1e6 / (step_seconds / 2))  # each host sends the gradients' size once
@@ -136,7 +137,8 @@ class Throughput:
                 networks.append(network := Network(Path(tempfile.mkdtemp(dir=self._scratch))))
                 for machine in (network.a, network.b):
                     machine.shell('tc qdisc add dev eth0 root tbf rate "$1"mbit burst 1mb latency 100ms', str(megabits))
-                launch = [sys.executable, "-m", "hvdtrain", "launch", "-H", ",".join(ADDRESSES), "-p", SSH_PORT, "--"]
+                hosts = ",".join(machine.name for machine in network.hosts)
+                launch = [sys.executable, "-m", "hvdtrain", "launch", "-H", hosts, "-p", SSH_PORT, "--"]
                 words = [*launch, *self._flags(2), "--num_intraop_threads", 1, *flags]
                 field.append(
                     Contestant(name, TWO_CORES + network.a.command(words), 2 * BATCH, 2, also_pids=(network.b.pid,))
