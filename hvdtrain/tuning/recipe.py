@@ -19,6 +19,7 @@ _PIXELS_A_BATCH = 256 * 224**2  # ResNet-50 in fp16 then fits in 16 GB
 _SMALLEST_SLICE = 8  # batch norm needs at least this many images
 _EPOCHS_FOR_RANDAUGMENT = 100
 _IMAGES_FOR_THE_BACKBONE = 64
+_IMAGES_FOR_A_STUDENTS_BACKBONE = 10_000  # it has learned photos of this kind already, and memorises a few labels
 _BYTES_OF_FEATURES = 4 * 2048  # of one image, from the widest of our backbones
 
 
@@ -40,6 +41,7 @@ class Recipe:
     epochs: float = 1  # approximate; a longer run gets more regularisation
     has_time_for_backbone: bool = True
     is_unattended: bool = False  # training starts at once, before anyone has read the table
+    is_student: bool = False  # the pretrained weights learned a teacher's features
 
     @property
     def is_finetuning(self) -> bool:
@@ -75,7 +77,8 @@ class Recipe:
 
     @property
     def trains_backbone(self) -> bool:
-        return not self.is_finetuning or (self.has_time_for_backbone and self.data.images >= _IMAGES_FOR_THE_BACKBONE)
+        fewest = _IMAGES_FOR_A_STUDENTS_BACKBONE if self.is_student else _IMAGES_FOR_THE_BACKBONE
+        return not self.is_finetuning or (self.has_time_for_backbone and self.data.images >= fewest)
 
     @property
     def evaluates(self) -> bool:

@@ -140,10 +140,11 @@ class Tuning:
         if self._request.is_ceiling and "pretrained" not in given:
             given["pretrained"] = default_weights(self.data, 0 if "model" in given else operations())
         size = 224
+        is_student = False
         if not means_nothing(given.get("pretrained")):
             began = self._clock.this_start
             with cluster.pulse.doing("fetching the weights", slow=True):
-                keys, size = cluster.broadcast(_keys_of_pretrained(given) if cluster.rank == 0 else None)
+                keys, size, is_student = cluster.broadcast(_keys_of_pretrained(given) if cluster.rank == 0 else None)
             given = keys | given
             self._unpaid = self._clock.this_start - began
         given = {"model": default_model(self.data, machine.is_gpu)} | given
@@ -151,7 +152,7 @@ class Tuning:
             design = affordable_design(self.data, operations())
             given["model_options"] = design.options(self.data.classes) | given.get("model_options", {})
             size = design.size
-        return Recipe(given, self.data, machine, size, is_unattended=self._request.is_ceiling)
+        return Recipe(given, self.data, machine, size, is_unattended=self._request.is_ceiling, is_student=is_student)
 
     def _recall(self, log: Log, file: Path, question: object, measure: Callable[[], Measurement]) -> Measurement:
         key = Log.key_of(question)
@@ -179,14 +180,14 @@ def _machine(cluster: Cluster) -> Machine:
     return Machine(cluster.size, device.is_gpu, has_fast_bf16 and not device.is_gpu, cluster.broadcast(name))
 
 
-def _keys_of_pretrained(given: dict[str, Any]) -> tuple[dict[str, Any], int]:
-    """Returns the table keys that name the pretrained weights' model, and the image size that it was trained at."""
+def _keys_of_pretrained(given: dict[str, Any]) -> tuple[dict[str, Any], int, bool]:
+    """Returns the table keys that name the weights' model, its image size, and whether it is a student of features."""
     from hvdtrain.models.pretrained import load_pretrained
     from hvdtrain.models.spec import ModelSpec
 
     source = str(given["pretrained"])
     if "model" in given and (source == "keras" or source.endswith((".h5", ".keras"))):
-        return {}, 224
+        return {}, 224, False
     pretrained = load_pretrained(source, ModelSpec(given["model"], ()) if "model" in given else None)
     options = {"model_options": pretrained.spec.options} if pretrained.spec.options else {}
-    return {"model": pretrained.spec.name, **options}, min(pretrained.view.image_size)
+    return {"model": pretrained.spec.name, **options}, min(pretrained.view.image_size), bool(pretrained.spec.projection)

@@ -61,8 +61,8 @@ class Simulation:
         evaluating = plan.evaluation_count() * (self._an_evaluation(plan) + measuring)
         return self.start_seconds + shapes * self.compile_seconds + self._stepping(plan) + evaluating
 
-    def tune(self, budget, machine=CPU, given=None, native_size=224, **request):
-        recipe = Recipe({"model": "resnet8"} | (given or {}), self.data, machine, native_size)
+    def tune(self, budget, machine=CPU, given=None, native_size=224, is_student=False, **request):
+        recipe = Recipe({"model": "resnet8"} | (given or {}), self.data, machine, native_size, is_student=is_student)
         answers = {}
 
         def recall(question, measure):

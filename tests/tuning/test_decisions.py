@@ -55,6 +55,15 @@ def test_a_fastnet_ends_at_its_designs_size_with_muon_and_needs_no_trials():
     assert (sizes(tuned), tuned.values["optimizer"], tuned.trials) == ([48, 64, 96], "muon", {})
 
 
+@pytest.mark.parametrize(
+    ("images", "is_student", "frozen"),
+    [(900, True, [True]), (900, False, [True, False]), (20_000, True, [True, False])],
+)
+def test_a_few_labels_train_only_a_students_head(images, is_student, frozen):
+    tuned = Simulation(survey(images, 160), 1e7).tune(600, given=PRETRAINED, is_student=is_student)
+    assert [stage.frozen for stage in tuned.stages] == frozen
+
+
 def test_the_default_weights_grow_with_the_operations_for_each_image():
     chosen = [default_weights(survey(1000, validation_images=0), it) for it in (1e12, 1e13, 1e15)]
     assert chosen == ["timm/resnet18.a1_in1k", "facebook/dinov2-small", "facebook/dinov2-base"]
