@@ -36,9 +36,11 @@ class FastNet(Architecture):
                 x = _norm_and_relu(_identity_conv(x, width, name), name)
                 if block % 2:  # each complete pair of further convolutions is a residual branch
                     x = shortcut = layers.Add(name=f"{name}_add")([drop_path(x, name), shortcut])
-        x = layers.GlobalMaxPooling2D(name="pool")(x)
+        # The maximum finds an object anywhere, and the mean gives every position a gradient.
+        pooled = [layers.GlobalMaxPooling2D(name="max_pool")(x), layers.GlobalAveragePooling2D(name="mean_pool")(x)]
+        x = layers.Add(name="pool")(pooled)
         # Smaller features let the head share the high learning rate of the other layers.
-        x = layers.Rescaling(2 * x.shape[-1] ** -0.5, name="final_scale")(x)
+        x = layers.Rescaling(1.4 * x.shape[-1] ** -0.5, name="final_scale")(x)
         return keras.Model(images, classifier(x, spec.classes), name=spec.name)
 
 

@@ -213,7 +213,7 @@ class Recipe:
     def _optimisation(self, rate: float, steps: int) -> dict[str, Any]:
         keys: dict[str, Any] = {"optimizer": self.optimizer}
         if self.optimizer == "muon" and not self.is_finetuning:
-            keys["weight_decay"] = significant(min(max(3 / (rate * steps), 0.005), 0.1), 1)
+            keys["weight_decay"] = significant(min(max((5 if self.is_fastnet else 3) / (rate * steps), 0.005), 0.1), 1)
             keys |= {"decayed": "kernels", "momentum": 0.8 if self.is_fastnet else 0.9}
         elif OPTIMIZERS[self.optimizer].decouples_decay:
             keys["weight_decay"] = 0.01 if self.is_finetuning else 0.05
