@@ -92,7 +92,7 @@ class TuneOptions(TuningOptions):
 
 @dataclass(frozen=True)
 class FinetuneOptions(SourceOptions, TuningOptions, TrainOptions):
-    budget: float = _main(300, seconds, "TIME", "the most time to spend after preparing the images (default: 5m)")
+    budget: float = _main(300, seconds, "TIME", "the time to finish in, after preparing the images (default: 5m)")
     log_dir: Path | None = _main(None, path, "L", "the run folder, which also gets the table and the report")
     data_dir: Path | None = _main(None, path, "D", "the folder for the prepared images (default: L/data)")  # type: ignore[assignment]
     pretrained: str | None = _choices(

@@ -19,6 +19,7 @@ from hvdtrain.tuning.schedule import Stage, significant
 from hvdtrain.tuning.sizes import ladder, last_size, stages_up_to
 
 _AIM = 0.97  # the share of the budget that the run aims to use
+_SLOWDOWN = 1.15  # a run that is this much slower than its few timed steps still ends under a ceiling
 _FEWEST_STEPS = 10
 _ROUNDS = 3
 _WORTHWHILE_SPEED_UP = 1.15
@@ -142,7 +143,8 @@ class Tuner:
             return self._costs.overhead([head], self._recipe) + stepping
 
         for _ in range(_ROUNDS):
-            if not (fitting := [it for it in self._sizes if seconds(it) < self._run_seconds]):
+            to_come = max(0, self._left) if self._request.is_ceiling else 0  # measuring may yet take this from the run
+            if not (fitting := [it for it in self._sizes if seconds(it) < self._run_seconds - to_come]):
                 return None
             size = fitting[-1]
             if Shape.of(Stage(size, frozen=True), self._recipe) in self._costs.speeds:
@@ -296,7 +298,8 @@ class Tuner:
 
     @property
     def _run_seconds(self) -> float:
-        return _AIM * self._request.budget - (self._spent if self._request.is_ceiling else 0)
+        budget = self._request.budget
+        return (budget - self._spent) / _SLOWDOWN if self._request.is_ceiling else _AIM * budget
 
     def _steps(self, stages: Sequence[Stage], seconds: float | None = None, evaluations: int = 1) -> int:
         steps = self._costs.steps_in(seconds or self._run_seconds, stages, self._recipe, evaluations)

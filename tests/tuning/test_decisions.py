@@ -69,13 +69,19 @@ def test_the_default_weights_grow_with_the_operations_for_each_image():
     assert chosen == ["timm/resnet18.a1_in1k", "facebook/dinov2-small", "facebook/dinov2-base"]
 
 
-@pytest.mark.parametrize(("speed", "size", "frozen"), [(2e4, 140, [True]), (3e5, 224, [True, False])])
+@pytest.mark.parametrize(("speed", "size", "frozen"), [(2.1e4, 140, [True]), (3e5, 224, [True, False])])
 def test_a_pretrained_vit_gets_pixels_first_and_its_backbone_what_is_left(speed, size, frozen):
     machine = Simulation(survey(372, validation_images=200), speed)
     tuned = machine.tune(240, given=PRETRAINED | {"model": "vit_s14"}, is_ceiling=True)
     assert ({*sizes(tuned)}, [stage.frozen for stage in tuned.stages]) == ({size}, frozen)
-    assert Plan(table_from_values(tuned.values), 372).phases[0].end_step > 250
     assert 0.8 * 240 < machine.clock + machine.seconds_of_run(tuned.values) <= 240
+
+
+@pytest.mark.parametrize("speed", range(19_000, 31_000, 1000))
+def test_a_pretrained_vits_head_keeps_its_steps_when_its_size_only_just_fits(speed):
+    machine = Simulation(survey(372, validation_images=200), speed)
+    tuned = machine.tune(240, given=PRETRAINED | {"model": "vit_s14"}, is_ceiling=True)
+    assert Plan(table_from_values(tuned.values), 372).phases[0].end_step > 250
 
 
 def test_sizes_grow_and_a_longer_budget_ends_larger():
@@ -121,10 +127,10 @@ def test_a_budget_that_is_too_short_names_one_that_is_enough():
 
 
 @pytest.mark.parametrize("images", [16, 90, 10_000, 1_000_000])
-def test_fine_tuning_keeps_to_its_budget_with_tuning_included(images):
+def test_fine_tuning_keeps_to_its_budget_with_tuning_included_on_a_machine_that_slows_by_a_seventh(images):
     machine = Simulation(survey(images, 256, validation_images=min(2000, images // 4)))
     tuned = machine.tune(300, given=PRETRAINED, is_ceiling=True)
-    assert machine.clock + machine.seconds_of_run(tuned.values) <= 300
+    assert machine.clock + 8 / 7 * machine.seconds_of_run(tuned.values) <= 300
     assert [stage.frozen for stage in tuned.stages] == ([True] if images == 16 else [True, False])
 
 
