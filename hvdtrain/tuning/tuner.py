@@ -26,7 +26,7 @@ _WORTHWHILE_SPEED_UP = 1.15
 _EVALUATION_SHARE = 0.02  # the share of the run's time for evaluations
 _SPARE_EVALUATION_SHARE = 0.25  # the same share, for a run that has budget to spare
 _TRIAL_STEPS = 50  # the minimum length of a trial; shorter trials are uninformative
-_BACKBONE_STEPS = 40  # with fewer steps than this, only the head is fine-tuned
+_BACKBONE_STEPS = 30  # with fewer steps than this, only the head is fine-tuned
 
 # Returns the logged measurement for a question, or takes the measurement with the given function if there is none.
 Recall = Callable[[object, Callable[[], Measurement]], Measurement]
