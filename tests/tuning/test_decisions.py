@@ -74,6 +74,7 @@ def test_a_pretrained_vit_gets_pixels_first_and_its_backbone_what_is_left(speed,
     machine = Simulation(survey(372, validation_images=200), speed)
     tuned = machine.tune(240, given=PRETRAINED | {"model": "vit_s14"}, is_ceiling=True)
     assert ({*sizes(tuned)}, [stage.frozen for stage in tuned.stages]) == ({size}, frozen)
+    assert Plan(table_from_values(tuned.values), 372).phases[0].end_step > 250
     assert 0.8 * 240 < machine.clock + machine.seconds_of_run(tuned.values) <= 240
 
 
